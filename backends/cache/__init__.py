@@ -1,0 +1,1 @@
+"""Model state per sequence, and its reuse between requests."""

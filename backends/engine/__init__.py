@@ -1,0 +1,1 @@
+"""The one decoding loop: propose, forward, choose, commit."""

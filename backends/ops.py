@@ -1,0 +1,154 @@
+"""The array operations that the engine adds to a model's own, written for any MLX device.
+
+Every sequence keeps its own keys and values, so joining, leaving and rolling back copy nothing,
+and a batch has no padding. In a forward pass, queries, keys and values are [batch, heads, length,
+dim]; read batch first, their tokens belong to the lanes in order, `widths[i]` of them to lane i.
+A batch is either one row per lane or, where widths differ, one row per token.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_driver.backends.cache.lane import Lane
+
+GROWTH = 256
+GROUP = 32  # The smallest group that mx.quantize takes; dimensions are padded to a multiple.
+
+
+def causal_mask(width: int, seen: int, window: int | None) -> mx.array | str | None:
+    """The mask for the last `width` of `seen` consecutive positions."""
+    if window is None or seen <= window:
+        return "causal" if width > 1 else None
+    behind = mx.arange(seen - width, seen)[:, None] - mx.arange(seen)
+    return (behind >= 0) & (behind < window)
+
+
+def _rows(x: mx.array, widths: Sequence[int]) -> Iterator[mx.array]:
+    """Each lane's part of `x`, as [1, heads, width, dim]."""
+    if len(widths) == 1:
+        yield x
+    elif x.shape[0] == len(widths):
+        yield from mx.split(x, len(widths))
+    else:
+        x, at = x.swapaxes(0, 2), 0
+        for width in widths:
+            yield x[:, :, at : at + width]
+            at += width
+
+
+def _padded(x: mx.array) -> mx.array:
+    missing = -x.shape[-1] % GROUP
+    return mx.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing)]) if missing else x
+
+
+def _packing(lane: Lane, parts: Sequence[mx.array]) -> dict[str, Any]:
+    assert lane.bits
+    packed, scales, _ = parts
+    return {"bits": lane.bits, "group_size": packed.shape[-1] * 32 // lane.bits // scales.shape[-1]}
+
+
+class Ops:
+    """A device with faster ways overrides these."""
+
+    name = "mlx"  # Part of a cache's fingerprint: other arithmetic gives other tensors.
+    xp: Any = mx  # The array library that samples from logits.
+    lazy = True  # Whether building the next step can overlap with evaluating this one.
+    prefill_chunk = 2048
+    shared_chunk = 256  # The prefill chunk while other replies are streaming.
+
+    def logits(self, x: mx.array) -> Any:
+        """A model's output as a float32 array of `xp`."""
+        return x.astype(mx.float32)
+
+    def pick(self, x: mx.array, tokens: Sequence[int]) -> mx.array:
+        """The given tokens of hidden states [batch, length, dim], as [1, len(tokens), dim]."""
+        return x.reshape(1, -1, x.shape[-1])[:, mx.array(tokens, mx.int32)]
+
+    def allocate(self, like: mx.array, capacity: int) -> mx.array:
+        """An array shaped as `like` but for its positions. Its content is undefined."""
+        return mx.zeros((1, like.shape[1], capacity, like.shape[3]), like.dtype)
+
+    def move(self, target: mx.array, at: int, source: mx.array, start: int, stop: int) -> None:
+        """Copy slots [start, stop) of `source` to `target`, from slot `at` on."""
+        target[:, :, at : at + stop - start] = source[:, :, start:stop]
+
+    def copy(self, source: mx.array, start: int, stop: int) -> mx.array:
+        """Slots [start, stop) in memory of their own: a slice would keep all of `source` alive."""
+        target = self.allocate(source, stop - start)
+        self.move(target, 0, source, start, stop)
+        return target
+
+    def reserve(self, lane: Lane, like: Sequence[mx.array], count: int) -> None:
+        """Make room for `count` more positions. Growth is geometric, so copying stays linear."""
+        if lane.arrays and lane.stop + count - lane.start <= lane.arrays[0].shape[2]:
+            return
+        start = max(lane.start, lane.first_seen(min(lane.kept, lane.stop)))
+        needed = lane.stop + count - start
+        capacity = (needed + needed // 4 + GROWTH) // GROWTH * GROWTH
+        grown = [self.allocate(array, capacity) for array in like]
+        if lane.stop > start:
+            for target, source in zip(grown, lane.arrays, strict=True):
+                self.move(target, 0, source, start - lane.start, lane.stop - lane.start)
+        lane.arrays, lane.start = grown, start
+
+    def write(self, lane: Lane, parts: Sequence[mx.array], start: int, stop: int) -> None:
+        """Add slots [start, stop) of `parts`, which are laid out as the lane's arrays."""
+        self.reserve(lane, parts, stop - start)
+        for target, source in zip(lane.arrays, parts, strict=True):
+            self.move(target, lane.stop - lane.start, source, start, stop)
+        lane.stop += stop - start
+
+    def append(
+        self, lanes: Sequence[Lane], widths: Sequence[int], keys: mx.array, values: mx.array
+    ) -> None:
+        """Add a forward pass's keys and values to their lanes."""
+        parts, dims = [keys, values], (keys.shape[-1], values.shape[-1])
+        if bits := lanes[0].bits:
+            parts = [
+                part
+                for x in map(_padded, parts)
+                for part in mx.quantize(x, GROUP if x.shape[-1] % 64 else 64, bits)
+            ]
+        for lane, width, *own in zip(
+            lanes, widths, *(_rows(x, widths) for x in parts), strict=True
+        ):
+            lane.dims = dims
+            self.write(lane, own, 0, width)
+
+    def fetch(self, lane: Lane, first: int) -> tuple[mx.array, mx.array]:
+        """Plain keys and values from position `first` on, for a model that attends by itself."""
+        parts = [x[:, :, first - lane.start : lane.stop - lane.start] for x in lane.arrays]
+        if lane.bits:
+            parts = [
+                mx.dequantize(*triple, **_packing(lane, triple))[..., :dim]
+                for triple, dim in zip((parts[:3], parts[3:]), lane.dims, strict=True)
+            ]
+        return parts[0], parts[1]
+
+    def attend(
+        self,
+        queries: mx.array,
+        lanes: Sequence[Lane],
+        widths: Sequence[int],
+        scale: float,
+        window: int | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        """Causal attention of each lane's newest positions, laid out as `queries`."""
+        results = []
+        for lane, width, own in zip(lanes, widths, _rows(queries, widths), strict=True):
+            first = lane.first_seen(lane.stop - width, window)
+            mask = causal_mask(width, lane.stop - first, window)
+            keys, values = self.fetch(lane, first)
+            results.append(
+                mx.fast.scaled_dot_product_attention(
+                    own, keys, values, scale=scale, mask=mask, sinks=sinks
+                )
+            )
+        if len(results) == 1:
+            return results[0]
+        if queries.shape[0] == len(results):
+            return mx.concatenate(results)
+        return mx.concatenate(results, axis=2).swapaxes(0, 2)

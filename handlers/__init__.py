@@ -1,0 +1,1 @@
+"""One module per protocol method: a typed request in, events out."""

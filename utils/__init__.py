@@ -1,0 +1,1 @@
+"""Wire types, prompts and text handling. Nothing here imports MLX."""

@@ -1,0 +1,102 @@
+"""What the driver sends back. A reply is any number of events, then one Done or Error."""
+
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from mlx_driver.utils.errors import Code
+
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
+Stage = Literal["download", "load", "prefill"]
+
+
+class Alternative(Struct):
+    id: int
+    text: str
+    logprob: float
+
+
+class Logprob(Alternative):
+    top: list[Alternative]
+
+
+class Candidate(Struct):
+    text: str
+    score: float
+    finish_reason: FinishReason
+
+
+class Timings(Struct):
+    """Milliseconds spent waiting to start, up to the first token, and after it."""
+
+    queue_ms: float
+    prefill_ms: float
+    decode_ms: float
+
+
+class Meta(Struct, omit_defaults=True):
+    """How a generation ended, and what it cost."""
+
+    finish_reason: FinishReason
+    prompt_tokens: int
+    generation_tokens: int
+    cached_tokens: int
+    seed: int
+    decode_steps: int
+    draft_tokens: int
+    accepted_tokens: int
+    timings: Timings
+    cache_loaded: bool | None = None
+    logprobs: list[Logprob] | None = None
+    candidates: list[Candidate] | None = None
+
+
+class Progress(Struct, tag="progress", tag_field="type"):
+    stage: Stage
+    done: int
+    total: int
+
+
+class Reasoning(Struct, tag="reasoning", tag_field="type"):
+    text: str
+
+
+class Text(Struct, tag="text", tag_field="type", omit_defaults=True):
+    text: str
+    logprobs: list[Logprob] | None = None
+
+
+class ToolCall(Struct, tag="tool_call", tag_field="type"):
+    name: str
+    arguments: dict[str, Any]
+    call_id: str
+
+
+class Finished(Meta, tag="done", tag_field="type"):
+    """Ends a stream."""
+
+
+class Result(Struct, tag="done", tag_field="type"):
+    """Ends a request that does not stream."""
+
+    result: Any
+
+
+class Error(Struct, tag="error", tag_field="type"):
+    error: str
+    code: Code
+
+
+Event = Progress | Reasoning | Text | ToolCall | Finished | Result | Error
+
+
+class Reply(Protocol):
+    """Where one request's events go. Any thread may use it."""
+
+    tagged: bool
+    cancelled: bool
+
+    def send(self, event: Event) -> None: ...
+
+    def blocked(self) -> bool:
+        """Whether the host has fallen so far behind that this reply should pause."""
