@@ -1,0 +1,169 @@
+import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
+import type { Socket } from "node:net";
+import { createInterface } from "node:readline";
+import { closedError, DriverError } from "./errors.js";
+import { FrameReader } from "./frames.js";
+import { encodeRequest, type Limits } from "./limits.js";
+import type { Environment } from "./python.js";
+import type * as wire from "./wire.js";
+
+export type Request =
+  | wire.Chat
+  | wire.Generate
+  | wire.Tokenize
+  | wire.CachePrefill
+  | wire.Capabilities
+  | wire.Ready
+  | wire.Stats;
+export type StreamEvent = wire.Progress | wire.Reasoning | wire.Text | wire.ToolCall;
+export type Ending = wire.Finished | wire.Result;
+
+export interface Listener {
+  /** Aborting asks the driver to stop. The request still gets its ending, with its usage. */
+  signal?: AbortSignal;
+  onEvent?: (event: StreamEvent) => void;
+}
+
+interface Call {
+  onEvent: (event: StreamEvent) => void;
+  resolve: (ending: Ending) => void;
+  reject: (error: unknown) => void;
+}
+
+const STDERR_TAIL_CHARACTERS = 4000;
+const KILL_AFTER_MS = 10_000;
+const DRAIN_MS = 1000;
+
+/** One driver process, and the calls that wait on it. */
+export class Connection {
+  /** Known once the driver has reported them. */
+  limits?: Limits;
+  /** Called once when this connection stops taking calls, before any call is rejected. */
+  onFailure?: () => void;
+  /** Resolves when the process is gone. */
+  readonly exited: Promise<void>;
+  readonly #child: ChildProcessWithoutNullStreams;
+  readonly #calls = new Map<number, Call>();
+  #nextId = 1;
+  #stderr = "";
+  #failure?: () => DriverError;
+
+  constructor(python: string, args: string[], where: Environment, onLog?: (line: string) => void) {
+    // In a session of its own, the driver survives a Ctrl-C that the host handles. It cannot
+    // outlive the host, because it exits when its stdout closes.
+    const child = spawn(python, args, { ...where, detached: true });
+    this.#child = child;
+    this.exited = new Promise((resolve) => {
+      const end = (how: string) => {
+        const message = `the driver ${how}\n${this.#stderr}`.trimEnd();
+        this.#fail(() => new DriverError("crashed", message));
+        resolve();
+      };
+      child.on("error", (error) => end(`could not be started: ${error.message}`));
+      child.on("close", (code, signal) =>
+        end(signal ? `was killed by ${signal}` : `exited with code ${code}`),
+      );
+    });
+    // A process that the driver started may hold the pipes open after the driver is dead.
+    child.on("exit", () => {
+      setTimeout(() => {
+        for (const pipe of child.stdio) pipe?.destroy();
+      }, DRAIN_MS).unref();
+    });
+    // A write fails only if the driver is dead, which "close" reports with its reason.
+    child.stdin.on("error", () => {});
+
+    const frames = new FrameReader();
+    child.stdout.on("data", (chunk: Buffer) => {
+      for (const frame of frames.push(chunk)) this.#receive(frame);
+    });
+    child.stderr.setEncoding("utf8").on("data", (text: string) => {
+      this.#stderr = (this.#stderr + text).slice(-STDERR_TAIL_CHARACTERS);
+    });
+    if (onLog) createInterface({ input: child.stderr }).on("line", onLog);
+  }
+
+  get pid(): number | undefined {
+    return this.#failure ? undefined : this.#child.pid;
+  }
+
+  async request(request: Request, { signal, onEvent }: Listener = {}): Promise<Ending> {
+    if (this.#failure) throw this.#failure();
+    const id = this.#nextId++;
+    this.#child.stdin.write(encodeRequest({ id, ...request }, this.limits));
+    const cancel = () => this.#child.stdin.write(`{"method":"cancel","id":${id}}\n`);
+    if (signal?.aborted) cancel();
+    signal?.addEventListener("abort", cancel);
+    try {
+      return await new Promise((resolve, reject) => {
+        const deliver = (event: StreamEvent) => {
+          try {
+            onEvent?.(event);
+          } catch (error) {
+            // A callback that throws fails its own call, and no other.
+            cancel();
+            reject(error);
+          }
+        };
+        this.#calls.set(id, { onEvent: deliver, resolve, reject });
+        this.#holdEventLoop();
+      });
+    } finally {
+      signal?.removeEventListener("abort", cancel);
+      this.#calls.delete(id);
+      this.#holdEventLoop();
+    }
+  }
+
+  /** Rejects what is pending, and gives the driver time to finish its cache writes. */
+  async close(): Promise<void> {
+    this.#fail(closedError);
+    this.#child.kill("SIGTERM");
+    const timer = setTimeout(() => this.#child.kill("SIGKILL"), KILL_AFTER_MS);
+    await this.exited;
+    clearTimeout(timer);
+  }
+
+  #receive(frame: string): void {
+    const tagged = parseEvent(frame);
+    if (!tagged) {
+      // Some call has lost an event, and there is no telling which.
+      const message = `the driver sent a frame that belongs to no call: ${frame.slice(0, 300)}`;
+      this.#fail(() => new DriverError("crashed", message));
+      void this.close();
+      return;
+    }
+    const { id, ...event } = tagged;
+    const call = this.#calls.get(id);
+    if (event.type === "done") call?.resolve(event);
+    else if (event.type === "error") call?.reject(new DriverError(event.code, event.error));
+    else call?.onEvent(event);
+  }
+
+  /** The first failure is the one reported. Each call gets an error object of its own. */
+  #fail(failure: () => DriverError): void {
+    if (this.#failure) return;
+    this.#failure = failure;
+    this.onFailure?.();
+    for (const call of this.#calls.values()) call.reject(failure());
+    this.#calls.clear();
+  }
+
+  /** The process keeps Node alive only while a call is pending. */
+  #holdEventLoop(): void {
+    const { stdin, stdout, stderr } = this.#child;
+    for (const handle of [this.#child, stdin as Socket, stdout as Socket, stderr as Socket]) {
+      if (this.#calls.size > 0) handle.ref();
+      else handle.unref();
+    }
+  }
+}
+
+function parseEvent(frame: string): ({ id: number } & (StreamEvent | Ending | wire.Error)) | null {
+  try {
+    const event = JSON.parse(frame);
+    return typeof event.id === "number" ? event : null;
+  } catch {
+    return null;
+  }
+}

@@ -1,0 +1,39 @@
+import type { PartialResult } from "./result.js";
+import type * as wire from "./wire.js";
+
+/** The protocol's codes, then those for failures that only the client can see. */
+export type ErrorCode =
+  wire.Error["code"] | "aborted" | "closed" | "crashed" | "incomplete_output" | "invalid_output";
+
+/** Every failure of a call. */
+export class DriverError extends Error {
+  readonly code: ErrorCode;
+  /** What a generation had produced when it failed. */
+  partial?: PartialResult;
+
+  constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.code = code;
+    // Libraries recognise a cancellation by this name.
+    this.name = code === "aborted" ? "AbortError" : "DriverError";
+  }
+}
+
+export function abortError(signal: AbortSignal): DriverError {
+  return new DriverError("aborted", "the call was aborted", { cause: signal.reason });
+}
+
+export function closedError(): DriverError {
+  return new DriverError("closed", "the model was closed");
+}
+
+/** Waits for `work`, but no longer than until `signal` aborts. */
+export function abortable<T>(work: Promise<T>, signal: AbortSignal | undefined): Promise<T> {
+  if (!signal) return work;
+  return new Promise((resolve, reject) => {
+    const abort = () => reject(abortError(signal));
+    if (signal.aborted) abort();
+    signal.addEventListener("abort", abort);
+    work.then(resolve, reject).finally(() => signal.removeEventListener("abort", abort));
+  });
+}

@@ -1,0 +1,118 @@
+import type { Request, StreamEvent } from "./connection.js";
+import { abortError, DriverError } from "./errors.js";
+import type { GenerateOptions } from "./requests.js";
+import { type Result, ResultBuilder } from "./result.js";
+import { parseOutput, type Schema } from "./schema.js";
+import { progressListener, type Supervisor } from "./supervisor.js";
+import type * as wire from "./wire.js";
+
+/**
+ * A reply as it is made. Iterate it for text, or `events()` for everything.
+ *
+ * Events wait here for a slow consumer. Pausing the shared pipe instead would stall every other
+ * call, and deadlock a loop that awaits one. What waits is at most one reply.
+ */
+export class Generation<T = undefined> implements AsyncIterable<string> {
+  /** Settles when the reply ends, whether or not anyone iterates. */
+  readonly result: Promise<Result<T>>;
+  readonly #signal?: AbortSignal;
+  readonly #cancel = new AbortController();
+  readonly #events: StreamEvent[] = [];
+  #ended = false;
+  #wake?: () => void;
+  #iterated = false;
+
+  /** `request` is a function so that a bad argument, too, arrives as a rejection. */
+  constructor(driver: Supervisor, request: () => Request, options: GenerateOptions) {
+    this.#signal = options.signal;
+    this.result = this.#run(driver, request, options) as Promise<Result<T>>;
+    // This also marks a failure as handled, for callers who meet it in their loop.
+    const end = () => {
+      this.#ended = true;
+      this.#wake?.();
+    };
+    this.result.then(end, end);
+  }
+
+  [Symbol.asyncIterator](): AsyncGenerator<string, void> {
+    return this.#iterate((event) => (event.type === "text" && event.text) || undefined);
+  }
+
+  /** Progress, reasoning, text and tool calls, in order. */
+  events(): AsyncGenerator<StreamEvent, void> {
+    return this.#iterate((event) => event);
+  }
+
+  /** Ends the reply as leaving its loop does: `result` resolves with what was made so far. */
+  cancel(): void {
+    this.#cancel.abort();
+  }
+
+  async *#iterate<Item>(
+    pick: (event: StreamEvent) => Item | undefined,
+  ): AsyncGenerator<Item, void> {
+    if (this.#iterated) throw new DriverError("invalid_request", "a stream is read only once");
+    this.#iterated = true;
+    try {
+      for (let next = 0; !this.#signal?.aborted; ) {
+        const event = this.#events[next];
+        if (event) {
+          next++;
+          const item = pick(event);
+          if (item !== undefined) yield item;
+        } else if (this.#ended) {
+          await this.result;
+          return;
+        } else {
+          await new Promise<void>((resolve) => {
+            this.#wake = resolve;
+          });
+        }
+      }
+      // The driver may have finished before the signal fired, with the consumer still behind.
+      throw Object.assign(abortError(this.#signal), { partial: await this.result });
+    } finally {
+      this.cancel();
+    }
+  }
+
+  async #run(driver: Supervisor, request: () => Request, options: GenerateOptions) {
+    const { signal, schema } = options;
+    const builder = new ResultBuilder();
+    const report = progressListener(options.onProgress);
+    const onEvent = (event: StreamEvent) => {
+      builder.add(event);
+      this.#events.push(event);
+      this.#wake?.();
+      report(event);
+    };
+    const cancel = () => this.cancel();
+    signal?.addEventListener("abort", cancel);
+
+    let result: Result | undefined;
+    try {
+      // Built before the first await, since callers go on to change their history.
+      const built = request();
+      const connection = await driver.connect(signal);
+      const ending = await connection.request(built, { signal: this.#cancel.signal, onEvent });
+      result = builder.finish(ending as wire.Finished);
+      if (signal?.aborted) throw abortError(signal);
+      return schema ? { ...result, object: await parseResult(result, schema) } : result;
+    } catch (error) {
+      // A failed start gives every waiting call the same error, so each takes a copy.
+      if (!(error instanceof DriverError)) throw error;
+      const own = new DriverError(error.code, error.message, { cause: error.cause });
+      throw Object.assign(own, { partial: result ?? builder.content() });
+    } finally {
+      signal?.removeEventListener("abort", cancel);
+    }
+  }
+}
+
+async function parseResult({ text, finish_reason }: Result, schema: Schema): Promise<unknown> {
+  if (finish_reason === "tool_calls") return undefined;
+  if (finish_reason === "stop") return parseOutput(text, schema);
+  // Even if it parses: the 12 of a number cut short is not 125.
+  const message = `the reply was cut short (${finish_reason}) before it completed the schema`;
+  throw new DriverError("incomplete_output", message);
+}

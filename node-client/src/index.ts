@@ -1,0 +1,16 @@
+export type { StreamEvent } from "./connection.js";
+export { DriverError, type ErrorCode } from "./errors.js";
+export type { Generation } from "./generation.js";
+export type { Conversation, Image, Message, Part } from "./messages.js";
+export { type LoadOptions, load, type Model } from "./model.js";
+export type {
+  CallOptions,
+  GenerateOptions,
+  PrefillOptions,
+  PromptOptions,
+  Tool,
+} from "./requests.js";
+export type { PartialResult, Result, ToolCall, Usage } from "./result.js";
+export type { JsonSchema, Schema, StandardSchema } from "./schema.js";
+export type { Progress } from "./supervisor.js";
+export type * as wire from "./wire.js";

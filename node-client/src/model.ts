@@ -1,0 +1,131 @@
+/// <reference lib="esnext.disposable" preserve="true" />
+
+import type { Request } from "./connection.js";
+import { abortable } from "./errors.js";
+import { Generation } from "./generation.js";
+import type { Conversation } from "./messages.js";
+import {
+  type CallOptions,
+  chatRequest,
+  completeRequest,
+  type GenerateOptions,
+  type PrefillOptions,
+  type PromptOptions,
+  prefillRequest,
+  type Tool,
+  tokenizeRequest,
+} from "./requests.js";
+import type { Result } from "./result.js";
+import type { Infer, Schema } from "./schema.js";
+import { type DriverOptions, progressListener, Supervisor } from "./supervisor.js";
+import type * as wire from "./wire.js";
+
+export interface LoadOptions extends DriverOptions {
+  /** Stops the load. It has no effect once `load` has resolved. */
+  signal?: AbortSignal;
+}
+
+type MaybeSchema = Schema | undefined;
+type MaybeTools = readonly Tool[] | undefined;
+type Typed<S, T> = Omit<GenerateOptions, "schema" | "tools"> & { schema?: S; tools?: T };
+/** A model that has tools may call one instead of answering, and then there is no object. */
+type Output<S, T> = S extends undefined
+  ? undefined
+  : Infer<S> | (T extends undefined ? never : undefined);
+
+/** Starts a driver for a Hugging Face id or a local folder, and waits for its weights. */
+export async function load(name: string, { signal, ...options }: LoadOptions = {}): Promise<Model> {
+  const driver = new Supervisor(name, options);
+  try {
+    await driver.connect(signal);
+  } catch (error) {
+    await driver.close();
+    throw error;
+  }
+  return new Model(name, driver);
+}
+
+/** A loaded model. Calls may overlap freely: the driver batches them. */
+export class Model implements AsyncDisposable {
+  readonly name: string;
+  readonly #driver: Supervisor;
+
+  constructor(name: string, driver: Supervisor) {
+    this.name = name;
+    this.#driver = driver;
+  }
+
+  /** The driver's process id, while one is running. */
+  get pid(): number | undefined {
+    return this.#driver.pid;
+  }
+
+  /** The assistant's next turn. */
+  chat<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
+    conversation: Conversation,
+    options?: Typed<S, T>,
+  ): Promise<Result<Output<S, T>>> {
+    return this.stream(conversation, options).result;
+  }
+
+  /** The assistant's next turn as it is made. Leaving the loop early cancels it. */
+  stream<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
+    conversation: Conversation,
+    options: Typed<S, T> = {},
+  ): Generation<Output<S, T>> {
+    return new Generation(this.#driver, () => chatRequest(conversation, options), options);
+  }
+
+  /** Continues text or token ids as they are, with no chat template. */
+  complete<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
+    prompt: string | readonly number[],
+    options?: Typed<S, T>,
+  ): Promise<Result<Output<S, T>>> {
+    return this.streamCompletion(prompt, options).result;
+  }
+
+  /** `complete`, as it is made. */
+  streamCompletion<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
+    prompt: string | readonly number[],
+    options: Typed<S, T> = {},
+  ): Generation<Output<S, T>> {
+    return new Generation(this.#driver, () => completeRequest(prompt, options), options);
+  }
+
+  /** The token ids of a text, or of messages under the chat template. */
+  async tokenize(input: Conversation, options: PromptOptions = {}): Promise<number[]> {
+    const request = tokenizeRequest(input, options);
+    return (await this.#ask<wire.TokenizeResult>(request, options)).token_ids;
+  }
+
+  /** Computes the start of a conversation ahead of time, and saves it at `cache_path`. */
+  async prefill(
+    conversation: Conversation,
+    options: PrefillOptions,
+  ): Promise<wire.CachePrefillResult> {
+    return this.#ask(prefillRequest(conversation, options), options);
+  }
+
+  capabilities(options: CallOptions = {}): Promise<wire.CapabilitiesResult> {
+    return this.#ask({ method: "capabilities" }, options);
+  }
+
+  stats(options: CallOptions = {}): Promise<wire.StatsResult> {
+    return this.#ask({ method: "stats" }, options);
+  }
+
+  /** Rejects pending calls, and resolves once the driver has exited. */
+  close(): Promise<void> {
+    return this.#driver.close();
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  async #ask<T>(request: Request, { signal, onProgress }: CallOptions): Promise<T> {
+    const connection = await this.#driver.connect(signal);
+    const reply = connection.request(request, { signal, onEvent: progressListener(onProgress) });
+    return ((await abortable(reply, signal)) as wire.Result).result as T;
+  }
+}

@@ -1,0 +1,123 @@
+import { readFileSync } from "node:fs";
+import { pathToFileURL } from "node:url";
+import { createProviderRegistry, generateText, Output, stepCountIs, streamText, tool } from "ai";
+import { expect, test } from "vitest";
+import { z } from "zod";
+import { createMlx, mlx } from "../src/ai-sdk/index.js";
+import { collect, failure, greedy, llama, PICTURE, shared, untilIdle, vlm } from "./support.js";
+
+const model = shared(llama);
+const settings = (maxOutputTokens: number) => ({
+  model: mlx(model()),
+  temperature: 0,
+  maxOutputTokens,
+});
+const City = z.object({ city: z.enum(["Oslo", "Lima"]) });
+
+test("generateText and streamText give the client's own reply, with cached-token usage", async () => {
+  const { text, usage } = await model().chat("hello", greedy(16));
+  const generated = await generateText({ ...settings(16), prompt: "hello" });
+  expect(generated).toMatchObject({ text, finishReason: "length" });
+
+  const streamed = streamText({ ...settings(16), prompt: "hello" });
+  expect((await collect(streamed.textStream)).join("")).toBe(text);
+  const { inputTokens, outputTokens, inputTokenDetails } = await streamed.usage;
+  expect([inputTokens, outputTokens]).toEqual([usage.prompt_tokens, 16]);
+  expect(inputTokenDetails.cacheReadTokens).toBeGreaterThanOrEqual(usage.prompt_tokens - 1);
+});
+
+test("structured output is a valid object", async () => {
+  const output = Output.object({ schema: City });
+  const result = await generateText({ ...settings(99), prompt: "Where?", output });
+  expect(["Oslo", "Lima"]).toContain(result.output.city);
+});
+
+test.each([generateText, streamText])("a tool loop runs to its answer: %o", async (call) => {
+  const asked: string[] = [];
+  const execute = ({ city }: z.infer<typeof City>) => {
+    asked.push(city);
+    return { celsius: 3 };
+  };
+  const result = await call({
+    ...settings(120),
+    prompt: "Is it cold?",
+    tools: { weather: tool({ inputSchema: City, execute }) },
+    prepareStep: ({ stepNumber }) => ({
+      toolChoice: stepNumber === 0 ? { type: "tool", toolName: "weather" } : "auto",
+    }),
+    stopWhen: stepCountIs(3),
+  });
+  const [first, second] = await result.steps;
+  expect(asked).toHaveLength(1);
+  expect(first?.finishReason).toBe("tool-calls");
+
+  // The answer depends on every byte of the prompt, so this checks the converted history.
+  const weather = { name: "weather", arguments: { city: asked[0] } };
+  const parameters = z.toJSONSchema(City, { target: "draft-7" });
+  const direct = await model().chat(
+    [
+      { role: "user", content: "Is it cold?" },
+      { role: "assistant", content: "", tool_calls: [{ function: weather }] },
+      { role: "tool", content: '{"celsius":3}' },
+    ],
+    { ...greedy(120), tools: [{ name: "weather", parameters }] },
+  );
+  expect(second?.text).toBe(direct.text);
+});
+
+test("provider options reach the driver, and reasoning streams as reasoning", async () => {
+  const options = { primer: "<think>", max_reasoning_tokens: 4 };
+  const direct = await model().chat("hi", { ...greedy(12), ...options });
+  const result = streamText({ ...settings(12), prompt: "hi", providerOptions: { mlx: options } });
+  expect([await result.reasoningText, await result.text]).toEqual([direct.reasoning, direct.text]);
+});
+
+test("an abort, or cancelling the stream, stops the driver's work", async () => {
+  const before = (await model().stats()).computed_tokens;
+  const controller = new AbortController();
+  const result = streamText({ ...settings(4000), prompt: "hi", abortSignal: controller.signal });
+  const types: string[] = [];
+  for await (const { type } of result.fullStream) {
+    types.push(type);
+    if (type === "text-delta") controller.abort();
+  }
+  expect(types.at(-1)).toBe("abort");
+
+  const prompt = [{ role: "user" as const, content: [{ type: "text" as const, text: "ho" }] }];
+  await (await mlx(model()).doStream({ prompt, temperature: 0 })).stream.cancel();
+  await untilIdle(model());
+  expect((await model().stats()).computed_tokens - before).toBeLessThan(4000);
+});
+
+test("the driver's errors reach the caller with their codes", async () => {
+  const call = { ...settings(1), prompt: "x".repeat(5000) };
+  expect((await failure(generateText(call))).code).toBe("context_overflow");
+  const parts = await collect(streamText({ ...call, onError: () => {} }).fullStream);
+  expect(parts).toContainEqual({
+    type: "error",
+    error: expect.objectContaining({ code: "context_overflow" }),
+  });
+});
+
+test("a provider loads a named model once, and passes it images", async () => {
+  let loads = 0;
+  await using provider = createMlx({
+    onProgress: ({ stage, done }) => void (stage === "load" && done === 0 && loads++),
+  });
+  const registry = createProviderRegistry({ local: provider });
+  const ask = async (...images: Uint8Array[]) => {
+    const parts = images.map((image) => ({ type: "image" as const, image }));
+    const content = [...parts, { type: "text" as const, text: "What is it?" }];
+    const call = { ...settings(16), model: registry.languageModel(`local:${vlm}`) };
+    return generateText({ ...call, messages: [{ role: "user", content }] });
+  };
+  const [without, withImage] = [await ask(), await ask(readFileSync(PICTURE))];
+  expect(withImage.usage.inputTokens).toBeGreaterThan((without.usage.inputTokens ?? 0) + 15);
+  expect(loads).toBe(1);
+});
+
+test("a prompt cannot name a local file", async () => {
+  const file = { type: "file" as const, mediaType: "image/png", data: pathToFileURL(PICTURE) };
+  const reply = mlx(model()).doGenerate({ prompt: [{ role: "user", content: [file] }] });
+  expect((await failure(Promise.resolve(reply))).message).toContain("pass its bytes");
+});
