@@ -14,7 +14,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from mlx_driver.backends.libraries import lm_module, with_globals
-from mlx_driver.utils.checkpoint import Checkpoint, Source
+from mlx_driver.utils.checkpoint import Checkpoint
+from mlx_driver.utils.files import Stamp
 from mlx_driver.utils.model_files import (
     Shapes,
     failing_as,
@@ -86,7 +87,7 @@ def apply_adapter(model: nn.Module, checkpoint: Checkpoint, adapter: str) -> Non
     for name in _ADAPTER_FILES:
         if not (folder / name).is_file():
             raise load_error(f"{subject} has no {name}: it must be in mlx-lm's format")
-        checkpoint.sources[f"adapter:{name}"] = Source.of(folder / name)
+        checkpoint.sources[f"adapter:{name}"] = Stamp.of(folder / name)
     settings_file, weights_file = (folder / name for name in _ADAPTER_FILES)
     config, found = read_config(settings_file), tensor_shapes([weights_file])
     kind = config.get("fine_tune_type", "lora")

@@ -4,9 +4,10 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from mlx_driver.utils import download
+from mlx_driver.utils.files import Stamp
 from mlx_driver.utils.model_files import (
     Shapes,
     failing_as,
@@ -34,21 +35,6 @@ _CONTEXT_KEYS = (
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|(tok_|word_)?embeddings)\.weight")
 # Beside the weights and config.json, these can change what a model computes.
 _OTHER_SOURCES = re.compile(r"(hf_quant|preprocessor|processor)_config\.json|.*\.py")
-
-
-class Source(NamedTuple):
-    """A file as it was when seen. Any write to it or replacement of it changes these fields."""
-
-    path: Path
-    inode: int
-    size: int
-    mtime_ns: int
-    ctime_ns: int
-
-    @classmethod
-    def of(cls, path: Path) -> Self:
-        status = path.stat()
-        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _locate(
@@ -111,7 +97,7 @@ class Checkpoint:
     vocab_size: int
     is_vision: bool
     # The files that the model is loaded from, noted before they are read.
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, Stamp] = field(default_factory=dict)
 
     @classmethod
     def resolve(
@@ -129,7 +115,7 @@ class Checkpoint:
             if not weights:
                 raise load_error(f"{folder} has no safetensors weights")
             sources = {
-                each: Source.of(folder / each)
+                each: Stamp.of(folder / each)
                 for each in [*weights, *filter(_OTHER_SOURCES.fullmatch, names)]
                 if (folder / each).is_file()
             }

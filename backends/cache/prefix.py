@@ -41,6 +41,11 @@ class Prefix:
     spans: list[Span]
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
 
+    @property
+    def nbytes(self) -> int:
+        saved = (array for each in self.checkpoints.values() for array in each.values())
+        return sum(span.nbytes for span in self.spans) + sum(array.nbytes for array in saved)
+
 
 def common_length(a: Keys, b: Keys) -> int:
     """The length of the longest common prefix. All reuse is decided by this comparison."""
