@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -35,12 +35,20 @@ class Family:
         return re.search(self.sign or re.escape(self.start), template) is not None
 
 
+class Block(NamedTuple):
+    """How reasoning opens and closes, and what separates it from the answer."""
+
+    start: str
+    end: str
+    gap: str
+
+
 def _pairs(*tags: str) -> tuple[str, ...]:
     return tuple(f"<{slash}{tag}>" for tag in tags for slash in ("", "/"))
 
 
 CHANNEL, MESSAGE, CONSTRAIN = "<|channel|>", "<|message|>", "<|constrain|>"
-START, END = "<|start|>", "<|end|>"
+ASSISTANT, END = "<|start|>assistant", "<|end|>"
 HARMONY = Family(
     "harmony", "to=functions.", "<|call|>", (CHANNEL, MESSAGE, CONSTRAIN), re.escape(CHANNEL)
 )
@@ -118,6 +126,24 @@ class Dialect:
     @property
     def harmony(self) -> bool:
         return self.family is HARMONY
+
+    @property
+    def block(self) -> Block | None:
+        if self.harmony:
+            return Block(f"{CHANNEL}analysis{MESSAGE}", END, ASSISTANT)
+        if self.thinking is None:
+            return None
+        return Block(*self.thinking, "\n\n" if self.thinking == _THINKING[0] else "")
+
+    @property
+    def answer_start(self) -> str:
+        """The markup that the model writes ahead of its answer."""
+        return f"{CHANNEL}final{MESSAGE}" if self.harmony else "".join(self.wrappers[:1])
+
+    @property
+    def call_start(self) -> str:
+        """The markup that the model writes ahead of a call."""
+        return f"{CHANNEL}commentary {HARMONY.start}" if self.harmony else self.family.start
 
     @classmethod
     def detect(

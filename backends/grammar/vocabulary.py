@@ -1,0 +1,88 @@
+"""The model's tokens as llguidance sees them: text as bytes, control tokens only by id."""
+
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from mlx_driver.utils.errors import DriverError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+Mask = NDArray[np.bool_]
+
+
+def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """The added tokens that are markup. Vocabularies also add words and runs of whitespace."""
+    return {
+        token.content: token_id
+        for token_id, token in tokenizer.get_added_tokens_decoder().items()
+        if token.special or (len(token.content) > 2 and token.content[0] in "<[")
+    }
+
+
+class Vocabulary:
+    """Also serves as the tokenizer that llguidance's TokenizerWrapper expects."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, eos_ids: frozenset[int], width: int) -> None:
+        from llguidance import LLTokenizer
+
+        self.width = width
+        self.eos_ids = sorted(token for token in eos_ids if token < width)
+        self.controls = {text: i for text, i in control_tokens(tokenizer).items() if i < width}
+        size = max(width, tokenizer.get_vocab_size())
+        try:
+            self._reader = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=0, slices=[])
+        except ValueError as error:
+            reason = str(error).partition("\n")[0]
+            message = f"this model's tokenizer cannot be constrained: {reason}"
+            raise DriverError(message, "unsupported") from error
+        # The grammar ends on an id of its own, so it never matters how many the model has.
+        self.eos_token_id = width
+        self.tokens = [*(self._reader.decode_bytes([i]) for i in range(width)), b"<end>"]
+        self.is_text: Mask = np.array([not self._reader.is_special_token(i) for i in range(width)])
+        self.is_text[[*self.controls.values(), *self.eos_ids]] = False
+        self.special_token_ids = [*np.flatnonzero(~self.is_text).tolist(), width]
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._overshoots: dict[tuple[bytes, int], list[int]] = {}
+
+    @cached_property
+    def guidance(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        return LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly `text`, with no control token among them."""
+        tokens = self._reader.tokenize_bytes(text)
+        # The tokenizer finds control tokens in any text, and its normaliser may change the rest.
+        plain = all(token < self.width and self.is_text[token] for token in tokens)
+        if plain and b"".join(self.tokens[token] for token in tokens) == text:
+            return tokens
+        return self._reader.greedy_tokenize(text.decode())
+
+    def pieces(self, markup: str) -> list[str | int]:
+        """`markup` as runs of text and the ids of its control tokens."""
+        return [self.controls.get(run, run) for run in self._control.split(markup) if run]
+
+    def spell(self, markup: str) -> list[int]:
+        runs = ([p] if isinstance(p, int) else self(p.encode()) for p in self.pieces(markup))
+        return [token for run in runs for token in run]
+
+    def overshoots(self, marker: bytes, written: int) -> list[int]:
+        """The tokens that would finish `marker`, of which `written` bytes are out, and go on."""
+        if (marker, written) not in self._overshoots:
+            rest = marker[written:]
+            self._overshoots[marker, written] = [
+                token
+                for token, text in enumerate(self.tokens[: self.width])
+                if (text[:-1].startswith(rest) if written else rest in text[:-1])
+            ]
+        return self._overshoots[marker, written]
