@@ -17,9 +17,10 @@ GROWTH = 256
 GROUP = 32  # The smallest group that mx.quantize takes; dimensions are padded to a multiple.
 
 
-def causal_mask(width: int, seen: int, window: int | None) -> mx.array | str | None:
-    """The mask for the last `width` of `seen` consecutive positions."""
-    if window is None or seen <= window:
+def causal_mask(width: int, seen: int, window: int | None, as_array: bool = False) -> Any:
+    """The mask for the last `width` of `seen` consecutive positions, as MLX's attention takes it."""
+    window = window or seen
+    if seen <= window and not as_array:
         return "causal" if width > 1 else None
     behind = mx.arange(seen - width, seen)[:, None] - mx.arange(seen)
     return (behind >= 0) & (behind < window)
@@ -58,6 +59,11 @@ class Ops:
     prefill_chunk = 2048
     shared_chunk = 256  # The prefill chunk while other replies are streaming.
 
+    def array(self, x: Any) -> mx.array:
+        """One of a model's intermediate results as an MLX array that may be kept."""
+        kept: mx.array = x
+        return kept
+
     def logits(self, x: mx.array) -> Any:
         """A model's output as a float32 array of `xp`."""
         return x.astype(mx.float32)
@@ -78,7 +84,7 @@ class Ops:
         """Slots [start, stop) in memory of their own: a slice would keep all of `source` alive."""
         target = self.allocate(source, stop - start)
         self.move(target, 0, source, start, stop)
-        return target
+        return mx.contiguous(target)  # MLX turns an assignment of the whole array into an alias.
 
     def reserve(self, lane: Lane, like: Sequence[mx.array], count: int) -> None:
         """Make room for `count` more positions. Growth is geometric, so copying stays linear."""

@@ -1,10 +1,12 @@
 """What the driver sends back. A reply is any number of events, then one Done or Error."""
 
+import traceback
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from mlx_driver.utils.errors import Code
+from mlx_driver.utils import log
+from mlx_driver.utils.errors import Code, DriverError
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 Stage = Literal["download", "load", "prefill"]
@@ -90,11 +92,21 @@ class Error(Struct, tag="error", tag_field="type"):
 Event = Progress | Reasoning | Text | ToolCall | Finished | Result | Error
 
 
+def error_event(error: BaseException) -> Error:
+    if isinstance(error, DriverError):
+        return Error(str(error), error.code)
+    log.debug("".join(traceback.format_exception(error)))
+    return Error(f"{type(error).__name__}: {error}".encode(errors="replace").decode(), "internal")
+
+
 class Reply(Protocol):
     """Where one request's events go. Any thread may use it."""
 
-    tagged: bool
-    cancelled: bool
+    @property
+    def tagged(self) -> bool: ...
+
+    @property
+    def cancelled(self) -> bool: ...
 
     def send(self, event: Event) -> None: ...
 

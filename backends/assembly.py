@@ -1,0 +1,76 @@
+"""Loads the weights and puts an engine together around them."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_driver.backends.base import Backend
+from mlx_driver.backends.cache.disk import DiskTier
+from mlx_driver.backends.cache.fingerprint import fingerprint
+from mlx_driver.backends.cache.host_files import HostFiles
+from mlx_driver.backends.cache.memory import MemoryTier
+from mlx_driver.backends.cache.tiers import Tiers
+from mlx_driver.backends.cache.writer import Writer
+from mlx_driver.backends.engine.drafter import Drafter
+from mlx_driver.backends.engine.drafts import Drafts
+from mlx_driver.backends.engine.loop import Engine
+from mlx_driver.backends.engine.reuse import Reuse
+from mlx_driver.backends.loading import load_text_model, select_device
+from mlx_driver.backends.memory import Memory
+from mlx_driver.backends.mlx_lm import TextBackend
+from mlx_driver.backends.ops import Ops
+from mlx_driver.backends.runner import Runner
+from mlx_driver.utils.checkpoint import Checkpoint
+from mlx_driver.utils.settings import Settings
+
+
+def _ops(model: nn.Module, settings: Settings) -> Ops:
+    if settings.stock_ops or sys.platform != "linux" or mx.default_device() != mx.cpu:
+        return Ops()
+    from mlx_driver.backends.cpu import accelerate
+
+    return accelerate(model)
+
+
+def _text_backend(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> Backend:
+    return TextBackend(load_text_model(checkpoint, settings, tokenizer_size=tokenizer_size))
+
+
+@contextmanager
+def assemble(
+    settings: Settings, checkpoint: Checkpoint, drafter: Checkpoint | None, tokenizer_size: int
+) -> Iterator[Engine]:
+    """Enter this on the thread that will run the engine. Leaving it finishes the cache writes."""
+    select_device(settings)
+    backends = [_text_backend(checkpoint, settings, tokenizer_size)]
+    if drafter:
+        backends.append(_text_backend(drafter, replace(settings, adapter=None), tokenizer_size))
+    memory = Memory([backend.model for backend in backends], settings.memory)
+    budget = memory.free // 4 if settings.cache_memory is None else settings.cache_memory
+    runner = Runner(backends[0], _ops(backends[0].model, settings), settings.kv_bits)
+
+    drafting = None
+    if drafter:
+        small = Runner(backends[1], _ops(backends[1].model, settings))
+        sizes = [each.state_bytes(4096) for each in (small, runner)]
+        share = budget * sizes[0] // sum(sizes)
+        budget -= share
+        own = Tiers(small.new_state, MemoryTier(small.ops, share))
+        drafting = Drafter(small, own, runner.width, settings.draft_block_size)
+
+    identity = cache(
+        partial(fingerprint, checkpoint, settings, f"{backends[0].name} {runner.layout}")
+    )
+    writer, anywhere = Writer(), runner.resumes_anywhere
+    disk = None
+    if settings.cache_dir:
+        disk = DiskTier(settings.cache_dir, settings.cache_disk, identity, writer, anywhere)
+    tiers = Tiers(runner.new_state, MemoryTier(runner.ops, budget), disk)
+    reuse = Reuse(tiers, HostFiles(identity, writer, anywhere))
+    yield Engine(runner, reuse, Drafts(drafting, anywhere), memory)
+    writer.close()

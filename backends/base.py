@@ -1,0 +1,31 @@
+"""What the engine needs from a model, whichever library defines it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_driver.backends.cache.state import State
+from mlx_driver.backends.engine.job import Media
+
+
+@dataclass(slots=True)
+class Feed:
+    """Tokens to add to one state. An array of tokens may be the unread result of the last step."""
+
+    state: State
+    tokens: list[int] | mx.array
+    outputs: int  # How many of the last tokens need logits.
+    media: Media | None = None
+
+
+class Backend(Protocol):
+    name: str
+    model: nn.Module
+
+    def make_cache(self) -> list[Any]:
+        """The model's own empty cache objects, one for each layer."""
+
+    def __call__(self, tokens: mx.array, cache: list[Any], feeds: list[Feed]) -> mx.array:
+        """Logits for `tokens`, which are those of `feeds` in order: a row per feed or per token."""

@@ -1,0 +1,259 @@
+"""The one loop. Each step proposes tokens, runs one forward pass, chooses, and commits."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from queue import Empty
+
+import mlx.core as mx
+
+from mlx_driver.backends.base import Feed
+from mlx_driver.backends.engine.beam import BeamTask
+from mlx_driver.backends.engine.drafts import Drafts
+from mlx_driver.backends.engine.job import Inbox, Job, StatsQuery
+from mlx_driver.backends.engine.reuse import Reuse
+from mlx_driver.backends.engine.saving import repair_job, save
+from mlx_driver.backends.engine.scheduler import Scheduler
+from mlx_driver.backends.engine.sequence import Row
+from mlx_driver.backends.engine.task import Task
+from mlx_driver.backends.memory import Memory
+from mlx_driver.backends.runner import Runner
+from mlx_driver.utils.events import Progress, Result, error_event
+from mlx_driver.utils.results import CacheStats, QueueStats, StatsResult
+
+Step = dict[Task, list[Row]]
+PAUSE = 0.01  # Seconds between looks at replies that wait for the host to read.
+
+
+def _rows(step: Step) -> list[Row]:
+    return [row for rows in step.values() for row in rows]
+
+
+class Engine:
+    def __init__(self, runner: Runner, reuse: Reuse, drafts: Drafts, memory: Memory) -> None:
+        ops = runner.ops
+        self._runner = runner
+        self._tiers = reuse.tiers
+        self._drafts = drafts
+        self._memory = memory
+        self._reuse = reuse
+        self._scheduler = Scheduler(
+            memory.free, runner.state_bytes, ops.prefill_chunk, ops.shared_chunk
+        )
+        self._ahead: Step = {}  # Launched before the last step's tokens were read.
+        self._clock = 0.0
+        self._steps = 0
+
+    def run(self, inbox: Inbox) -> None:
+        """Serve `inbox` until it yields None and all work is done."""
+        scheduler, is_open, stepped = self._scheduler, True, False
+        while is_open or scheduler.running or scheduler.waiting:
+            idle = not (scheduler.running or scheduler.waiting)
+            with contextlib.suppress(Empty):
+                item = inbox.get(block=idle or not stepped, timeout=None if idle else PAUSE)
+                while True:
+                    is_open &= item is not None
+                    self._take(item)
+                    item = inbox.get_nowait()
+            self._admit()
+            stepped = self._step() or not scheduler.running
+
+    def _take(self, item: Job | StatsQuery | None) -> None:
+        if item is None:
+            return
+        try:
+            if isinstance(item, StatsQuery):
+                item.reply.send(Result(self._stats()))
+            else:
+                if item.target:
+                    self._reuse.files.check_target(item.target.path)
+                kind = BeamTask if item.options.num_beams > 1 else Task
+                self._scheduler.add(kind(item, self._runner))
+        except Exception as error:
+            item.reply.send(error_event(error))
+
+    def _admit(self) -> None:
+        scheduler = self._scheduler
+        for task in [*scheduler.running, *scheduler.waiting]:
+            if task.job.reply.cancelled:
+                with self._guard(task):
+                    for sequence in task.sequences:
+                        sequence.finish("cancelled")
+                    self._settle(task)
+        if scheduler.admit():
+            self._tiers.memory.shrink(self._memory.free - scheduler.reserved)
+        for task in [task for task in scheduler.running if not task.sequences]:
+            with self._guard(task):
+                self._reuse.start(task, scheduler.running)
+                if task.sequences:
+                    self._settle(task)
+
+    def _step(self) -> bool:
+        step, self._ahead = self._ahead, {}
+        try:
+            if not step:
+                step = self._scheduler.plan()
+                if suspect := next((task for task in step if task.suspect), None):
+                    step = {suspect: step[suspect]}
+                if not step:
+                    return False
+                self._propose(step)
+                self._launch(step, [row.sequence.tokens for row in _rows(step)])
+            if self._can_run_ahead(step):
+                self._ahead = {
+                    task: [Row(row.sequence, 1, chooses=True) for row in rows]
+                    for task, rows in step.items()
+                }
+                self._launch(self._ahead, [row.draws for row in _rows(step)])
+            if self._runner.ops.lazy:
+                mx.eval([row.logits if row.draws is None else row.draws for row in _rows(step)])
+        except Exception as error:
+            self._recover(step, error)
+            return True
+        self._measure(step)
+        for task, rows in step.items():
+            if rows := [row for row in rows if row.sequence in task.sequences]:
+                with self._guard(task):
+                    self._commit(task, rows)
+        return True
+
+    def _propose(self, step: Step) -> None:
+        rows = [
+            row
+            for task, rows in step.items()
+            for row in rows
+            if task.speculates and row.chooses and not row.reads_prompt
+        ]
+        self._drafts.propose(rows, len(_rows(step)))
+        self._clock = time.perf_counter()
+
+    def _launch(self, step: Step, sources: list[list[int]] | list[mx.array]) -> None:
+        feeds = []
+        for row, source in zip(_rows(step), sources, strict=True):
+            state = row.sequence.state
+            if isinstance(source, list):
+                source = source[state.length : state.length + row.count] + row.draft
+            if row.draft:
+                row.savepoint = state.savepoint()
+            outputs = len(row.draft) + 1 if row.chooses else 0
+            feeds.append(Feed(state, source, outputs, row.sequence.job.media))
+        logits = iter(self._runner.forward(feeds))
+        for task, rows in step.items():
+            for row in rows:
+                own = next(logits)
+                if row.chooses:
+                    row.logits = own
+                    task.prepare(row)
+        if self._runner.ops.lazy:
+            mx.async_eval([(row.logits, row.draws) for row in _rows(step)])
+
+    def _can_run_ahead(self, step: Step) -> bool:
+        """Whether the next step is just these sequences again, each fed the token it is drawing.
+
+        Then it can be built and queued while the device is still evaluating this one.
+        """
+        rows = _rows(step)
+        return (
+            self._runner.ops.lazy
+            and step.keys() == self._scheduler.running.keys()
+            and not any(task.job.reply.blocked() or task.suspect for task in step)
+            and all(
+                row.draws is not None
+                and not row.draft
+                and not row.sequence.finish_reason
+                and row.sequence.generated + 1 != row.sequence.job.options.max_tokens
+                for row in rows
+            )
+            and not self._drafts.promising(rows)
+        )
+
+    def _measure(self, step: Step) -> None:
+        rows, now = _rows(step), time.perf_counter()
+        reading = any(row.reads_prompt for row in rows)
+        if not reading:
+            self._drafts.cost.record(rows, now - self._clock)
+        self._clock = now
+        self._steps += 1
+        self._memory.after_step(self._steps, reading)
+
+    def _commit(self, task: Task, rows: list[Row]) -> None:
+        first = rows[0].sequence
+        if rows[0].reads_prompt:
+            done = min(first.state.length, len(task.keys))
+            task.job.reply.send(Progress("prefill", done, len(task.keys)))
+            if task.width > 1 and rows[0].chooses:  # The state is about to fork.
+                task.marks.add(first.state.length)
+                self._reuse.advance(task, first)
+        if choosing := [row for row in rows if row.chooses]:
+            task.suspect = False
+            task.choose(choosing)
+        self._settle(task)
+
+    def _settle(self, task: Task) -> None:
+        """Share what the task has computed, and end it if it has nothing left to do."""
+        if task.job.target and task.sequences and not task.sequences[0].unfed:
+            sequence = task.sequences[0]
+            save(task, self._reuse.whole(task, sequence), self._reuse.files)
+            self._reuse.retire(task, sequence)
+            self._remove(task)
+            return
+        ended = [sequence for sequence in task.sequences if sequence.finish_reason]
+        task.sequences = [sequence for sequence in task.sequences if not sequence.finish_reason]
+        task.ended += ended
+        for sequence in task.sequences:
+            self._reuse.advance(task, sequence)
+        if not task.sequences:
+            self._remove(task)
+            task.job.reply.send(task.finished())
+        for sequence in ended:  # After the reply, which need not wait for the copying.
+            self._reuse.retire(task, sequence)
+            self._drafts.finish(sequence)
+        if not task.sequences and task.repair and not task.job.reply.cancelled:
+            self._take(repair_job(task.job, *task.repair))
+
+    def _remove(self, task: Task) -> None:
+        self._scheduler.remove(task)
+        self._ahead.pop(task, None)
+        task.sequences, task.leader = [], None
+
+    @contextlib.contextmanager
+    def _guard(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(task, error)
+
+    def _fail(self, task: Task, error: Exception) -> None:
+        self._remove(task)
+        task.job.reply.send(error_event(error))
+        self._memory.recover(error, self._tiers)
+
+    def _recover(self, step: Step, error: Exception) -> None:
+        """A failed pass spoils every state in it. Each task is rebuilt and retried by itself."""
+        self._ahead = {}
+        self._drafts.reset()
+        self._memory.recover(error, self._tiers)
+        for task in [task for task in step if task.sequences]:
+            if len(step) == 1:
+                self._fail(task, error)
+                continue
+            task.suspect = True
+            with self._guard(task):
+                self._reuse.restart(task)
+
+    def _stats(self) -> StatsResult:
+        scheduler, reuse, tiers = self._scheduler, self._reuse, self._tiers
+        active = sum(s.state.nbytes for task in scheduler.running for s in task.sequences)
+        return StatsResult(
+            self._memory.stats(active),
+            CacheStats(
+                tiers.memory.stats(),
+                tiers.disk and tiers.disk.stats(),
+                reuse.hits,
+                reuse.misses,
+                reuse.cached_tokens,
+            ),
+            QueueStats(len(scheduler.running), len(scheduler.waiting)),
+            self._steps,
+            self._runner.computed_tokens,
+        )

@@ -1,0 +1,235 @@
+"""Runs a model over many sequences' states at once, in the fastest way that the model allows."""
+
+import copy
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_driver.backends.attention import Batch, View
+from mlx_driver.backends.base import Backend, Feed
+from mlx_driver.backends.cache.lane import Lane
+from mlx_driver.backends.cache.state import State
+from mlx_driver.backends.head import Head
+from mlx_driver.backends.ops import Ops
+from mlx_driver.utils import log
+from mlx_driver.utils.errors import DriverError
+
+_PROBE = [11, 40, 73, 97, 58]
+
+
+class Mode(NamedTuple):
+    lanes: bool  # Attention layers keep their state in lanes rather than in their own caches.
+    handles: bool  # They attend through MLX's attention, so they can be given handles.
+    picks: bool  # The output head can be given some of the tokens only.
+
+
+_MODES = [
+    Mode(True, True, True),
+    Mode(True, False, True),
+    Mode(True, True, False),
+    Mode(True, False, False),
+    Mode(False, False, True),
+]
+_STOCK = Mode(False, False, False)
+
+
+def _leaves(caches: Any) -> Iterator[Any]:
+    for cache in caches:
+        yield from _leaves(cache.caches) if type(cache).__name__ == "CacheList" else [cache]
+
+
+def _rebuild(cache: Any, leaves: Iterator[Any]) -> Any:
+    if type(cache).__name__ != "CacheList":
+        return next(leaves)
+    return type(cache)(*(_rebuild(inner, leaves) for inner in cache.caches))
+
+
+class Runner:
+    """No model is trusted by name: each shortcut is first tried against the model's own caches."""
+
+    def __init__(self, backend: Backend, ops: Ops, kv_bits: int | None = None) -> None:
+        self.ops = ops
+        self.computed_tokens = 0
+        self._backend = backend
+        self._template = backend.make_cache()
+        self._bits: int | None = None
+        self._use(_STOCK)
+        self._head: Head | None = None
+        self._expected = self._read(self.forward([Feed(self.new_state(), _PROBE, len(_PROBE))]))
+        self.width: int = self._expected.shape[-1]
+        self._head = Head(backend.model, self.width, ops)
+        for mode in _MODES:
+            self._use(mode)
+            if self._passes(self._probe_alone):
+                break
+        else:
+            self._use(_STOCK)
+        self._batches: bool | None = None  # Probed when it first matters.
+        if kv_bits and not any(self._is_lane):
+            message = "--kv-bits needs attention layers with plain keys and values"
+            raise DriverError(f"{message}, and this model has none", "load_failed")
+        self._bits = kv_bits
+        self.resumes_anywhere = all(self._is_lane)
+        self._sample = self.new_state()
+        self.forward([Feed(self._sample, _PROBE[:1], 0)])
+        self.computed_tokens = 0
+
+    @property
+    def layout(self) -> str:
+        """What decides the form of a state's arrays, besides the model and its settings."""
+        return f"{self.ops.name} {self._is_lane}"
+
+    def new_state(self) -> State:
+        lanes, cells = [], []
+        for cache, is_lane in zip(_leaves(self._template), self._is_lane, strict=True):
+            if is_lane:
+                lanes.append(Lane(getattr(cache, "max_size", None), self._bits))
+            else:
+                cells.append(copy.deepcopy(cache))
+        return State(self.ops, lanes, cells)
+
+    def state_bytes(self, length: int) -> int:
+        """About what a state of `length` positions takes."""
+        total = self._sample.nbytes
+        for lane in self._sample.lanes:
+            held = min(length, lane.window + self.ops.prefill_chunk) if lane.window else length
+            total += held * sum(array.nbytes // array.shape[2] for array in lane.arrays)
+        return total
+
+    def forward(self, feeds: list[Feed]) -> list[Any]:
+        """Advance each state. Returns each feed's logits, [outputs, width], perhaps unevaluated."""
+        if len(feeds) == 1:
+            return self._run(feeds)
+        if self._batches is None:
+            computed, bits, self._bits = self.computed_tokens, self._bits, None
+            self._batches = self._passes(self._probe_together)
+            self.computed_tokens, self._bits = computed, bits
+        groups: dict[Any, list[int]] = {}
+        for index, feed in enumerate(feeds):
+            groups.setdefault(self._group(feed), []).append(index)
+        results: dict[int, Any] = {}
+        for indices in groups.values():
+            results.update(zip(indices, self._run([feeds[i] for i in indices]), strict=True))
+        return [results[index] for index in range(len(feeds))]
+
+    def _group(self, feed: Feed) -> Any:
+        """Feeds with equal keys can share a forward pass."""
+        if not self._batches or (
+            feed.media and feed.media.runs_alone(feed.state.length, feed.tokens)
+        ):
+            return id(feed)
+        return None if self._packs else (len(feed.tokens), feed.state.length == 0)
+
+    def _use(self, mode: Mode) -> None:
+        self._mode = mode
+        self._is_lane = [
+            mode.lanes
+            and type(cache).__name__ in ("KVCache", "RotatingKVCache")
+            and not getattr(cache, "keep", 0)
+            for cache in _leaves(self._template)
+        ]
+        # With nothing but attention, every token can be a row, so any widths share a pass.
+        self._packs = mode.handles and all(self._is_lane)
+
+    def _run(self, feeds: list[Feed]) -> list[Any]:
+        ops, states = self.ops, [feed.state for feed in feeds]
+        widths = [len(feed.tokens) for feed in feeds]
+        starts = [state.length for state in states]
+        if isinstance(feeds[0].tokens, list):
+            tokens = mx.array([token for feed in feeds for token in feed.tokens], mx.int32)
+        else:
+            tokens = mx.concatenate([mx.array(feed.tokens) for feed in feeds])
+        if self._packs and len(feeds) > 1:
+            starts = [at for a, n in zip(starts, widths, strict=True) for at in range(a, a + n)]
+        tokens = tokens.reshape(len(starts), -1)
+        after = [start + tokens.shape[1] for start in starts]
+        offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
+        batch = Batch(ops, widths, *offsets, self._mode.handles)
+
+        views = (View(batch, list(lanes)) for lanes in zip(*(s.lanes for s in states), strict=True))
+        cells = [self._merge(own) for own in zip(*(s.cells for s in states), strict=True)]
+        each_cell = iter(cells)
+        leaves = (next(views if is_lane else each_cell) for is_lane in self._is_lane)
+        cache = [_rebuild(layer, leaves) for layer in self._template]
+
+        wanted = [
+            at
+            for feed, end in zip(feeds, accumulate(widths), strict=True)
+            for at in range(end - feed.outputs, end)
+        ]
+        logits = self._call(tokens, cache, feeds, wanted or [0])
+        for state, width in zip(states, widths, strict=True):
+            state.length += width
+        self.computed_tokens += sum(widths)
+        unread = [x for index, cell in enumerate(cells) for x in self._split(cell, states, index)]
+        if not wanted:
+            # Evaluating the state alone skips the head and the last layer's output.
+            mx.eval(unread, [lane.arrays for state in states for lane in state.lanes])
+        elif unread:
+            mx.async_eval(unread)
+        if len(feeds) == 1:
+            return [logits]
+        ends = accumulate(feed.outputs for feed in feeds)
+        return [logits[end - feed.outputs : end] for feed, end in zip(feeds, ends, strict=True)]
+
+    def _call(
+        self, tokens: mx.array, cache: list[Any], feeds: list[Feed], wanted: list[int]
+    ) -> Any:
+        if self._head:
+            self._head.wanted = wanted if self._mode.picks and len(wanted) < tokens.size else None
+        logits = self._backend(tokens, cache, feeds)
+        if logits.shape[0] * logits.shape[1] != len(wanted):
+            logits = self.ops.pick(logits, wanted)
+        return self.ops.logits(logits).reshape(len(wanted), -1)
+
+    def _merge(self, cells: tuple[Any, ...]) -> Any:
+        if len(cells) == 1:
+            return cells[0]
+        if type(cells[0]).__name__ != "ArraysCache":
+            raise TypeError(f"{type(cells[0]).__name__} cannot join a batch")
+        merged = copy.copy(cells[0])
+        merged.cache = [
+            None if rows[0] is None else mx.concatenate(list(rows))
+            for rows in zip(*(cell.cache for cell in cells), strict=True)
+        ]
+        return merged
+
+    def _split(self, cell: Any, states: list[State], index: int) -> list[Any]:
+        """Hand each state its row of a cell. Returns the arrays that this leaves to evaluate."""
+        if type(cell).__name__ != "ArraysCache":
+            return [x for x in vars(cell).values() if isinstance(x, mx.array)]
+        arrays = [None if x is None else self.ops.array(x) for x in cell.cache]
+        for row, state in enumerate(states):
+            state.cells[index].cache = [
+                x if x is None or len(states) == 1 else x[row : row + 1] for x in arrays
+            ]
+        return [x for x in arrays if x is not None]
+
+    def _probe_alone(self) -> tuple[list[Any], list[int]]:
+        state = self.new_state()
+        parts = [Feed(state, _PROBE[:3], 2), Feed(state, _PROBE[3:], 2)]
+        return [self._run([feed])[0] for feed in parts], [1, 2, 3, 4]
+
+    def _probe_together(self) -> tuple[list[Any], list[int]]:
+        short, long = self.new_state(), self.new_state()
+        self._run([Feed(short, _PROBE[:1], 0), Feed(long, _PROBE[:1], 0)])
+        self._run([Feed(long, _PROBE[1:3], 0)])
+        return self._run([Feed(short, _PROBE[1:3], 1), Feed(long, _PROBE[3:], 2)]), [2, 3, 4]
+
+    def _passes(self, probe: Callable[[], tuple[list[Any], list[int]]]) -> bool:
+        try:
+            logits, positions = probe()
+            expected = self._expected[positions]
+            # Rounding at 16 bits stays well under this; a wrong position or mask does not.
+            return bool(np.std(self._read(logits) - expected) <= 0.05 * np.std(expected))
+        except Exception as error:  # A model may object to a shortcut in any way.
+            log.debug(f"{probe.__name__} failed in {self._mode}: {error!r}")
+            return False
+
+    @staticmethod
+    def _read(logits: list[Any]) -> Any:
+        # Some models bar tokens with infinite logits.
+        return np.nan_to_num(np.concatenate([np.array(x) for x in logits]), neginf=0)

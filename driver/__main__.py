@@ -1,0 +1,3 @@
+from mlx_driver.cli import main
+
+main()

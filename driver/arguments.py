@@ -1,0 +1,61 @@
+"""The flags that say which model to run, and how."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from mlx_driver.utils.settings import DEFAULT_MODEL, Settings
+from mlx_driver.utils.sizes import parse_size
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except Exception as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a folder or a hub id"
+    )
+    add = parser.add_argument_group("model").add_argument
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--subfolder", metavar="DIR", help="where the checkpoint is inside MODEL")
+    add("--adapter", metavar="DIR", help="a LoRA adapter")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="cast the weights")
+    add("--device", choices=["cpu", "gpu"])
+    add("--backend", choices=["auto", "lm", "vlm", "optiq"], default="auto")
+    add("--text-only", dest="backend", action="store_const", const="lm", help="--backend lm")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--stock-ops", action="store_true", help="on a Linux CPU, use MLX's own slow operations")
+    add("--drafter", metavar="MODEL", help="a smaller model that proposes tokens")
+    add("--draft-block-size", type=positive, metavar="N", help="tokens per draft (default: adapts)")
+    add = parser.add_argument_group("memory and caches (sizes as in 512M or 2GiB)").add_argument
+    add("--memory", type=size, metavar="SIZE", help="for weights, running requests and caches")
+    add("--kv-bits", type=int, choices=[8, 4], help="quantise keys and values")
+    add("--cache-memory", type=size, metavar="SIZE", help="default: a quarter of what is free")
+    add(
+        "--cache-dir",
+        type=lambda text: Path(text).expanduser(),
+        metavar="DIR",
+        help="keep computed prompts here across restarts",
+    )
+    add(
+        "--cache-disk",
+        type=size,
+        default=Settings.cache_disk,
+        metavar="SIZE",
+        help="default: 10GiB",
+    )
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    names = {field.name for field in fields(Settings)}
+    return Settings(**{name: value for name, value in vars(args).items() if name in names})

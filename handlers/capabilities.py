@@ -1,0 +1,20 @@
+"""`capabilities`."""
+
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.events import Reply, Result
+from mlx_driver.utils.prompt.capabilities import capabilities
+from mlx_driver.utils.requests import METHODS, Capabilities
+
+PROTOCOL_VERSION = 1
+
+
+def handle(session: Session, request: Capabilities, reply: Reply) -> None:
+    language = session.language
+    result = capabilities(
+        language.prompter,
+        methods=list(METHODS),
+        model_kind="lm",
+        model_max_length=language.checkpoint.context_length,
+        protocol_version=PROTOCOL_VERSION,
+    )
+    reply.send(Result(result))

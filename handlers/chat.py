@@ -1,0 +1,11 @@
+"""`chat`: render, then generate."""
+
+from mlx_driver.handlers import prompts, stream
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.events import Reply
+from mlx_driver.utils.requests import Chat
+
+
+def handle(session: Session, request: Chat, reply: Reply) -> None:
+    text = prompts.render(session.language, request, for_reply=True)
+    stream.start(session, request, prompts.encode(session.language, request, text), reply)

@@ -1,0 +1,61 @@
+"""From a request to the tokens that the model will read."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from mlx_driver.backends.engine.job import Media
+from mlx_driver.handlers.session import Language
+from mlx_driver.utils import log
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.requests import ConversationRequest, Message, PromptRequest, Tokenize
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    marks: list[int]
+    media: Media | None
+
+
+def primer_of(request: PromptRequest) -> str:
+    return request.primer or request.options.primer
+
+
+def render(language: Language, request: ConversationRequest | Tokenize, *, for_reply: bool) -> str:
+    if text := language.planner.instructions(request.options, request.tools):
+        first, *rest = given = request.messages or []
+        if first.role == "system" and isinstance(first.content, str):
+            messages = [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+        else:
+            messages = [Message("system", text), *given]
+        request = replace(request, messages=messages)
+    primer = primer_of(request) if for_reply else ""
+    # Hosts count tokens to find out whether a conversation still fits, so tokenize takes any length.
+    limit = None if isinstance(request, Tokenize) else language.checkpoint.context_length
+    return language.prompter.render(
+        request, generation_prompt=for_reply, primer=primer, limit=limit
+    )
+
+
+def encode(language: Language, request: PromptRequest, prompt: str | list[int]) -> Prompt:
+    """The prompt, checked against the vocabulary and the context, with room for one more token."""
+    context, width = language.checkpoint.context_length, language.checkpoint.vocab_size
+    if request.images:
+        raise DriverError("images: this model takes text only", "unsupported")
+    log.debug(f"prompt: {prompt!r}")
+    if isinstance(prompt, str):
+        encoded = language.prompter.encode(prompt, limit=context)
+        ids, marks = encoded.ids, encoded.marks
+    elif prompt and not 0 <= min(prompt) <= max(prompt) < width:
+        raise DriverError(f"prompt: token ids must be from 0 to {width - 1}")
+    else:
+        ids, marks = prompt, language.prompter.marks(prompt)
+    if not ids:
+        raise DriverError("prompt: it holds no tokens")
+    if len(ids) >= context:
+        raise DriverError(
+            f"context length exceeded: the prompt has {len(ids)} tokens, and the model's context of"
+            f" {context} must hold the reply too",
+            "context_overflow",
+        )
+    return Prompt(ids, marks, None)

@@ -1,0 +1,26 @@
+"""`render` and `format_test`: the prompt that chat would use."""
+
+from mlx_driver.handlers import options, prompts, stream
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.events import Reply, Result
+from mlx_driver.utils.requests import FormatTest, Render
+from mlx_driver.utils.results import FormatTestResult, RenderResult
+
+
+def handle(session: Session, request: Render, reply: Reply) -> None:
+    language = session.language
+    if not language.vocabulary.template:
+        raise DriverError("chat_template_not_available", "unsupported")
+    text = prompts.render(language, request, for_reply=True)
+    # Hosts throw on this method's errors only, so it finds those that generate would meet.
+    prompt = prompts.encode(language, request, text)
+    options.resolve(request.options, language.checkpoint, len(prompt.ids), reply.tagged)
+    stream.plan(language, request, prompt)
+    reply.send(Result(RenderResult(text)))
+
+
+def format_test(session: Session, request: FormatTest, reply: Reply) -> None:
+    language = session.language
+    text = prompts.render(language, request, for_reply=True)
+    reply.send(Result(FormatTestResult(text, bool(language.vocabulary.template))))

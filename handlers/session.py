@@ -1,0 +1,116 @@
+"""One model, from its name to a running engine. Handlers use each part as soon as it exists."""
+
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from mlx_driver.backends.engine.job import Inbox
+from mlx_driver.backends.grammar import Planner
+from mlx_driver.utils.checkpoint import Checkpoint
+from mlx_driver.utils.dialect import Dialect
+from mlx_driver.utils.errors import Code, DriverError
+from mlx_driver.utils.events import Event, Progress, Reply, Result, error_event
+from mlx_driver.utils.prompt.prompter import Prompter
+from mlx_driver.utils.prompt.vocabulary import Vocabulary
+from mlx_driver.utils.settings import Settings
+from mlx_driver.utils.text import Decoder
+
+
+@dataclass(frozen=True)
+class Language:
+    """All that is known of a model without its weights."""
+
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    prompter: Prompter
+    planner: Planner
+    decode: Decoder
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.inbox: Inbox = SimpleQueue()
+        self.loaded = False
+        self.failure: DriverError | None = None
+        self._language: Future[Language] = Future()
+        self._lock = threading.Lock()
+        self._watchers: list[Reply] = []
+        self._latest: Event | None = None
+
+    def start(self) -> threading.Thread:
+        """The thread that owns MLX. It ends after `close`, or with a `failure`."""
+        thread = threading.Thread(target=self._run, name="mlx", daemon=True)
+        thread.start()
+        return thread
+
+    def close(self) -> None:
+        self.inbox.put(None)
+
+    @property
+    def language(self) -> Language:
+        return self._language.result()
+
+    def watch(self, reply: Reply) -> None:
+        """Tell `reply` how loading goes, and how it ends."""
+        with self._lock:
+            self._watchers.append(reply)
+            if self._latest:
+                reply.send(self._latest)
+            if self.loaded or self.failure:
+                self._watchers.clear()
+
+    def _announce(self, event: Event) -> None:
+        with self._lock:
+            self._latest = event
+            self.loaded |= isinstance(event, Result)
+            for reply in self._watchers:
+                reply.send(event)
+
+    def _resolve(self, name: str, revision: str | None, subfolder: str | None) -> Checkpoint:
+        def progress(done: int, total: int) -> None:
+            self._announce(Progress("download", done, total))
+
+        return Checkpoint.resolve(name, revision, subfolder, progress)
+
+    def _read_language(self) -> Language:
+        settings = self.settings
+        checkpoint = self._resolve(settings.model, settings.revision, settings.subfolder)
+        self._announce(Progress("load", 0, 2))
+        vocabulary = Vocabulary.load(checkpoint.folder, settings.trust_remote_code)
+        tokenizer = vocabulary.tokenizer
+        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        dialect = Dialect.detect(vocabulary.template, added, vocabulary.config)
+        planner = Planner(tokenizer, vocabulary.eos_ids, checkpoint.vocab_size, dialect)
+        prompter = Prompter(vocabulary, dialect)
+        return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer))
+
+    def _find_drafter(self, name: str) -> Checkpoint:
+        drafter = self._resolve(name, None, None)
+        own = Vocabulary.load(drafter.folder, self.settings.trust_remote_code)
+        if own.tokenizer.get_vocab() != self.language.vocabulary.tokenizer.get_vocab():
+            message = f"--drafter {name} has another vocabulary than {self.settings.model}"
+            raise DriverError(message, "load_failed")
+        return drafter
+
+    def _run(self) -> None:
+        settings = self.settings
+        try:
+            self._language.set_result(language := self._read_language())
+            drafter = self._find_drafter(settings.drafter) if settings.drafter else None
+            self._announce(Progress("load", 1, 2))
+            from mlx_driver.backends.assembly import assemble  # MLX is imported on this thread.
+
+            with assemble(
+                settings, language.checkpoint, drafter, language.vocabulary.size
+            ) as engine:
+                self._announce(Progress("load", 2, 2))
+                self._announce(Result({}))
+                engine.run(self.inbox)
+        except Exception as error:
+            code: Code = "internal" if self.loaded else "load_failed"
+            self.failure = DriverError(error_event(error).error, code)
+            if not self._language.done():
+                self._language.set_exception(self.failure)
+            self._announce(error_event(self.failure))

@@ -1,0 +1,14 @@
+"""`ready` and `stats`."""
+
+from mlx_driver.backends.engine.job import StatsQuery
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.events import Reply
+from mlx_driver.utils.requests import Ready, Stats
+
+
+def ready(session: Session, request: Ready, reply: Reply) -> None:
+    session.watch(reply)
+
+
+def stats(session: Session, request: Stats, reply: Reply) -> None:
+    session.inbox.put(StatsQuery(reply))

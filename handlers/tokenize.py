@@ -1,0 +1,19 @@
+"""`tokenize`: the ids of a conversation, without the generation prompt, or of a text."""
+
+from mlx_driver.handlers import prompts
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.events import Reply, Result
+from mlx_driver.utils.requests import Tokenize
+from mlx_driver.utils.results import TokenizeResult
+
+
+def handle(session: Session, request: Tokenize, reply: Reply) -> None:
+    language = session.language
+    if (request.messages is None) == (request.text is None):
+        raise DriverError("tokenize takes either messages or text")
+    if request.text is not None:
+        ids = language.prompter.encode_text(request.text)
+    else:
+        ids = language.prompter.encode_text(prompts.render(language, request, for_reply=False))
+    reply.send(Result(TokenizeResult(ids, len(ids))))

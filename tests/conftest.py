@@ -1,0 +1,41 @@
+import functools
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny_models
+from tests.host import Host
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT_KINDS = ("llama", "sliding", "hybrid", "mamba")
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(kind, **sizes)`: the folder of a random-weight checkpoint. Do not change it."""
+
+    @functools.cache
+    def build(kind, **sizes):
+        return tiny_models.build(kind, tmp_path_factory.mktemp(kind), **sizes)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def driver():
+    """`driver(model, *flags)`: a running driver, shared by a module's tests."""
+    hosts = {}
+
+    def start(*arguments):
+        if arguments not in hosts or hosts[arguments].process.poll() is not None:
+            hosts[arguments] = Host(*arguments)
+        return hosts[arguments]
+
+    yield start
+    for host in hosts.values():
+        host.process.kill()
+        host.close()

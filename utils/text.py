@@ -1,0 +1,55 @@
+"""A reply's tokens as text: whole characters only, and nothing of a stop string."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+
+class Decoder:
+    """Decodes tokens as they read in the middle of a text, where a leading space is kept."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
+        self._skip = len(tokenizer.decode(self._anchor, skip_special_tokens=False))
+
+    def __call__(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode([*self._anchor, *tokens], skip_special_tokens=False)
+        return text[self._skip :]
+
+
+class TextStream:
+    """Its fields are immutable, so `copy.copy` forks it."""
+
+    def __init__(self, decode: Decoder, stops: Sequence[str]) -> None:
+        self._decode = decode
+        self._stops = stops
+        self._partial: tuple[int, ...] = ()  # Tokens that end inside a character.
+        self._held = ""  # Text that may be the start of a stop string.
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        """The text that `token` makes certain."""
+        self._partial += (token,)
+        text = self._decode(self._partial)
+        if text.endswith("\ufffd") and not any(stop in self._held + text for stop in self._stops):
+            return ""
+        self._partial = ()
+        text = self._held + text
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        self.stopped = bool(found)
+        cut = min(found or [_overlap(text, stop) for stop in self._stops], default=len(text))
+        self._held = "" if found else text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        """What was held back, once the reply has ended."""
+        return self._held + self._decode(self._partial)
+
+
+def _overlap(text: str, stop: str) -> int:
+    """Where the longest end of `text` that starts `stop` begins."""
+    at = text.find(stop[0], max(len(text) - len(stop), 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
