@@ -1,0 +1,21 @@
+"""The fast path for Linux CPUs: native kernels behind the operations that models are made of."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_driver.backends.cpu import functions, layers
+from mlx_driver.backends.cpu.kernels import jit
+from mlx_driver.backends.cpu.ops import CpuOps
+from mlx_driver.backends.ops import Ops
+
+
+def accelerate(model: nn.Module) -> Ops:
+    """Give `model`, whose weights are evaluated, kernels. Other models compute as before."""
+    if jit.host() is None:
+        return Ops()
+    modules = model.modules()
+    weights = [m["weight"] for m in modules if isinstance(m.get("weight"), mx.array)]
+    functions.install({type(module) for module in modules})
+    for module in modules:
+        layers.convert(module)
+    return CpuOps(narrow=max(weights, key=lambda w: w.nbytes).dtype != mx.float32)

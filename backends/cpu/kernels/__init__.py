@@ -1,0 +1,1 @@
+"""Native code for this processor, written as LLVM IR. Nothing here knows about MLX."""
