@@ -115,9 +115,11 @@ class Conversation:
             lines = [_call_as_text(call.function) for call in message.tool_calls]
             text = "\n".join(["", *lines] if message.content else lines)
             parts.append({"type": "text", "text": self._escaper.data(text)})
-        if parts and isinstance(message.content, list) and self._habits.takes(role, parts=True):
+        image = any(part["type"] == "image" for part in parts)
+        listed = bool(parts) and isinstance(message.content, list)
+        if listed and self._habits.keeps_parts(role, image=image):
             return parts
-        if any(part["type"] == "image" for part in parts):
+        if image:
             raise DriverError(
                 f"{where}: the chat template has no place for an image in a {role} message",
                 "unsupported",

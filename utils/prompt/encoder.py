@@ -1,6 +1,11 @@
 """From a prompt string to token ids: control tokens parsed, escaped ones left as text."""
 
 import secrets
+import threading
+from array import array
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -16,6 +21,15 @@ from mlx_driver.utils.prompt.vocabulary import Vocabulary
 _SUSPECT_CHARACTERS_PER_TOKEN = 8
 _SLICE = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 16
+_SHORTEST_PASSAGE = 256
+_REMEMBERED_CHARACTERS = 2 << 20
+
+
+class _Passage(NamedTuple):
+    text: str
+    controls: tuple[tuple[int, str], ...]
+    # Whether it also spells a control token that must stay text.
+    escaped: bool
 
 
 class _Blind(NamedTuple):
@@ -48,12 +62,21 @@ class Encoder:
             self._forbidden.remove(unknown)
         sample = self._tokenizer.encode("a")
         self._opening: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        # Control tokens whose match takes nothing from the text before them.
+        self._standing_alone = {
+            text
+            for text, token in vocabulary.added_tokens.items()
+            if not (token.lstrip or token.single_word)
+            and not (token.normalized and self._tokenizer.normalizer is not None)
+        }
+        self._recent: OrderedDict[_Passage, Sequence[int]] = OrderedDict()
+        self._recent_size = 0
+        self._lock = threading.Lock()
 
     def encode(self, prompt: str) -> list[int]:
-        parsed = self._escaper.parse(prompt)
-        ids = None if parsed.needed_escapes else self._encode_whole(parsed)
-        if ids is None:
-            ids = self._encode_blind(parsed)
+        ids: list[int] = []
+        for passage in self._passages(self._escaper.parse(prompt)):
+            ids += self._recall(passage)
         # A template may put a line break before its BOS.
         if self._opening and self._opening[0] not in ids[:2]:
             return self._opening + ids
@@ -74,23 +97,53 @@ class Encoder:
                     "context_overflow",
                 )
 
-    def _encode_whole(self, parsed: Parsed) -> list[int] | None:
-        """The tokenizer's own ids, unless its normalizer or its merges made up a control token."""
-        ids = token_ids(self._tokenizer, parsed.text)
-        spelled = [self._controls[token] for _, token in parsed.controls]
-        is_control = self._forbidden.__contains__
-        return ids if list(filter(is_control, ids)) == list(filter(is_control, spelled)) else None
+    def _passages(self, parsed: Parsed) -> Iterator[_Passage]:
+        """Cut before control tokens. The tokenizer does so too, so no id changes."""
+        start = 0
+        controls: list[tuple[int, str]] = []
+        escapes = parsed.needed_escapes
+        for at, token in [*parsed.controls, (len(parsed.text), "")]:
+            if not token or (at - start >= _SHORTEST_PASSAGE and token in self._standing_alone):
+                escaped = bisect_right(escapes, start) < bisect_right(escapes, at)
+                yield _Passage(parsed.text[start:at], tuple(controls), escaped)
+                start, controls = at, []
+            controls.append((at - start, token))
 
-    def _encode_blind(self, parsed: Parsed) -> list[int]:
+    def _recall(self, passage: _Passage) -> Sequence[int]:
+        """Hosts resend the conversation every turn, and only its end is new."""
+        with self._lock:
+            if (known := self._recent.get(passage)) is not None:
+                self._recent.move_to_end(passage)
+                return known
+        ids = array("I", self._encode_passage(passage))
+        with self._lock:
+            if self._recent.setdefault(passage, ids) is ids:
+                self._recent_size += len(passage.text) + _SHORTEST_PASSAGE
+            while self._recent_size > _REMEMBERED_CHARACTERS:
+                oldest, _ = self._recent.popitem(last=False)
+                self._recent_size -= len(oldest.text) + _SHORTEST_PASSAGE
+        return ids
+
+    def _encode_passage(self, passage: _Passage) -> list[int]:
+        if not passage.escaped:
+            # The tokenizer's own ids stand, unless its normalizer or merges made a control token.
+            ids = token_ids(self._tokenizer, passage.text)
+            spelled = [self._controls[token] for _, token in passage.controls]
+            is_control = self._forbidden.__contains__
+            if list(filter(is_control, ids)) == list(filter(is_control, spelled)):
+                return ids
+        return self._encode_blind(passage)
+
+    def _encode_blind(self, passage: _Passage) -> list[int]:
         blind = self._blind
         pieces, start = [], 0
-        for at, token in parsed.controls:
+        for at, token in passage.controls:
             added = self._vocabulary.added_tokens[token]
-            pieces += [parsed.text[start:at], blind.stand_ins[added.lstrip, added.rstrip]]
+            pieces += [passage.text[start:at], blind.stand_ins[added.lstrip, added.rstrip]]
             start = at + len(token)
-        controls = (self._controls[token] for _, token in parsed.controls)
+        controls = (self._controls[token] for _, token in passage.controls)
         ids = []
-        for found in token_ids(blind.tokenizer, "".join([*pieces, parsed.text[start:]])):
+        for found in token_ids(blind.tokenizer, "".join([*pieces, passage.text[start:]])):
             real = blind.real_ids.get(found, found)
             if real is None:
                 ids.append(next(controls))

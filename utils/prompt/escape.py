@@ -6,6 +6,7 @@ join, trim and rewrite it. `settle` then keeps only the escapes that turned out 
 """
 
 import re
+from array import array
 from bisect import bisect_right
 from collections.abc import Collection
 from itertools import accumulate, pairwise
@@ -92,7 +93,7 @@ class Escaper:
     def parse(self, prompt: str) -> Parsed:
         pieces = prompt.split(ESCAPE)
         text = "".join(pieces)
-        escapes = list(accumulate(map(len, pieces[:-1])))
+        escapes = array("q", accumulate(map(len, pieces[:-1])))
         controls, needed, start = [], [], 0
         while found := self._finder.find(text, start):
             at, token = found

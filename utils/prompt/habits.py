@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from mlx_driver.utils.requests import Tool
 # Mistral's templates insist on nine characters.
 _CALL_ID = "a1b2c3d4e"
 _PRINTED_PART = re.compile(r"""['"]text['"]: ?['"]""")
-_TAG = re.compile(r"QZ(\d+)ZQ")
+_TAG = re.compile(r"QZ(\d{1,9})ZQ")
 
 
 def tag(number: int) -> str:
@@ -49,7 +49,8 @@ class CallForm(NamedTuple):
 class Habits:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self._takes: dict[tuple[str, bool], bool] = {}
+        self.takes = cache(self._takes)
+        self.keeps_parts = cache(self._keeps_parts)
 
     def attempt(self, turns: list[Turn], tools: list[Tool] | None = None) -> str:
         """What the template makes of `turns`; nothing if it refuses them."""
@@ -76,12 +77,17 @@ class Habits:
         arguments = "{}" if self.calls.arguments == "string" else {}
         return [question, self._call(arguments, self.calls.no_content), result]
 
-    def takes(self, role: str, *, parts: bool) -> bool:
-        """Whether the template shows this role's text when given as parts, or as a string."""
-        if (role, parts) not in self._takes:
-            rendered = self.attempt(self.around(_turn(role, tag(0), as_parts=parts)))
-            self._takes[role, parts] = tag(0) in rendered and not _PRINTED_PART.search(rendered)
-        return self._takes[role, parts]
+    def _takes(self, role: str, *, parts: bool) -> bool:
+        """Whether the template shows this role's text when given as a part, or as a string."""
+        rendered = self.attempt(self.around(_turn(role, tag(0), as_parts=parts)))
+        return tag(0) in rendered and not _PRINTED_PART.search(rendered)
+
+    def _keeps_parts(self, role: str, *, image: bool) -> bool:
+        """Whether a second part, an image or more text, shows too."""
+        one = _turn(role, tag(0), as_parts=True)
+        second = {"type": "image"} if image else {"type": "text", "text": tag(4)}
+        rendered = self.attempt(self.around(one | {"content": [*one["content"], second]}))
+        return self.takes(role, parts=True) and rendered not in ("", self.attempt(self.around(one)))
 
     def needs_parts(self, role: str) -> bool:
         return not self.takes(role, parts=False) and self.takes(role, parts=True)

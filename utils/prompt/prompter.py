@@ -15,7 +15,7 @@ from mlx_driver.utils.prompt.habits import Habits
 from mlx_driver.utils.prompt.template import ChatTemplate, Variables
 from mlx_driver.utils.prompt.turns import Turns, text_after
 from mlx_driver.utils.prompt.vocabulary import Vocabulary
-from mlx_driver.utils.requests import ConversationRequest, TextPart, Tokenize
+from mlx_driver.utils.requests import ConversationRequest, Message, TextPart, Tokenize
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
@@ -56,10 +56,7 @@ class Prompter:
     ) -> str:
         """The prompt for a request. With a `limit` in tokens, far longer ones are refused early."""
         messages = request.messages or []
-        # Templates may cut the reasoning out of an assistant's text, so that does not count.
-        asked = (part for m in messages if m.role != "assistant" for part in parts_of(m))
-        text = "".join(part.text for part in asked if isinstance(part, TextPart))
-        self._encoder.refuse_overflow(text + primer, limit)
+        self._encoder.refuse_overflow("".join([*map(self._lasting_text, messages), primer]), limit)
 
         habits = self.habits_with_tools if request.tools else self.habits
         try:
@@ -85,6 +82,13 @@ class Prompter:
 
     def marks(self, ids: list[int]) -> list[int]:
         return self._turns.marks(ids)
+
+    def _lasting_text(self, message: Message) -> str:
+        """A message's text, less the reasoning that a template may cut out of it."""
+        text = "".join(part.text for part in parts_of(message) if isinstance(part, TextPart))
+        if message.role == "assistant" and self.dialect.thinking:
+            return text.rpartition(self.dialect.thinking[1])[2]
+        return text
 
     def _arguments(self, request: ConversationRequest | Tokenize) -> Variables:
         arguments = dict(request.options.template_args)
