@@ -99,10 +99,8 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
       if (signal?.aborted) throw abortError(signal);
       return schema ? { ...result, object: await parseResult(result, schema) } : result;
     } catch (error) {
-      // A failed start gives every waiting call the same error, so each takes a copy.
-      if (!(error instanceof DriverError)) throw error;
-      const own = new DriverError(error.code, error.message, { cause: error.cause });
-      throw Object.assign(own, { partial: result ?? builder.content() });
+      if (error instanceof DriverError) error.partial = result ?? builder.content();
+      throw error;
     } finally {
       signal?.removeEventListener("abort", cancel);
     }

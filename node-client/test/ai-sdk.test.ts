@@ -4,13 +4,24 @@ import { createProviderRegistry, generateText, Output, stepCountIs, streamText, 
 import { expect, test } from "vitest";
 import { z } from "zod";
 import { createMlx, mlx } from "../src/ai-sdk/index.js";
-import { collect, failure, greedy, llama, PICTURE, shared, untilIdle, vlm } from "./support.js";
+import {
+  BRIEF,
+  collect,
+  failure,
+  greedy,
+  llama,
+  PICTURE,
+  shared,
+  untilIdle,
+  vlm,
+} from "./support.js";
 
 const model = shared(llama);
 const settings = (maxOutputTokens: number) => ({
   model: mlx(model()),
   temperature: 0,
   maxOutputTokens,
+  providerOptions: { mlx: { max_reasoning_tokens: BRIEF.max_reasoning_tokens } },
 });
 const City = z.object({ city: z.enum(["Oslo", "Lima"]) });
 

@@ -2,10 +2,10 @@ import { expect, test } from "vitest";
 import { python } from "../scripts/checkout.js";
 import { FrameReader } from "../src/frames.js";
 import { load } from "../src/index.js";
-import { collect, failure, greedy, llama, newFolder, run, script } from "./support.js";
+import { BRIEF, collect, failure, greedy, llama, newFolder, run, script } from "./support.js";
 
 const TEXT = "é€😀 日本";
-const exactly = { response_format: { type: "regex", pattern: TEXT } } as const;
+const exactly = { ...BRIEF, response_format: { type: "regex", pattern: TEXT } } as const;
 
 /** An interpreter whose output passes through a Python filter on its way to the client. */
 const filtered = (filter: string) =>

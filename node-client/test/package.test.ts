@@ -43,13 +43,15 @@ test("a vision model gets its extra, and a later start needs no network", { time
   const source = `
     import { load } from "mlx-driver";
     import { mlx } from "mlx-driver/ai-sdk";
-    const model = await load(${JSON.stringify(vlm)});
+    const model = await load(${JSON.stringify(vlm)}, {
+      onProgress: ({ stage }) => stage === "install" && console.log("went online"),
+    });
     const options = { images: [${JSON.stringify(PICTURE)}], temperature: 0, max_tokens: 8 };
     console.log(mlx(model).provider, (await model.chat("What is it?", options)).text);`;
   writeFileSync(join(app, "vision.js"), source);
   const first = await node("vision.js");
-  expect(first).toMatch(/^mlx .{8}\n$/);
-  expect(await node("vision.js", { UV_OFFLINE: "1" })).toBe(first);
+  expect(first).toMatch(/^(went online\n)*mlx .{8}\n$/);
+  expect(await node("vision.js")).toBe(first.replaceAll("went online\n", ""));
 });
 
 test("without uv, the error says what to install", async () => {

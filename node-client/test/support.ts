@@ -11,6 +11,8 @@ export const PICTURE = join(root, "examples/circle.png");
 /** A tiny model's greedy reply depends on the whole prompt, and ends only at max_tokens. */
 export const greedy = (max_tokens: number) => ({ temperature: 0, max_tokens });
 export const ENDLESS = greedy(4000);
+/** Under a grammar a model may reason first, and a tiny one would never stop. */
+export const BRIEF = { max_reasoning_tokens: 0, max_tokens: 200 };
 
 export const run = promisify(execFile);
 export const newFolder = () => mkdtempSync(join(inject("folders").scratch, "folder "));
