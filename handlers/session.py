@@ -82,8 +82,9 @@ class Session:
         tokenizer = vocabulary.tokenizer
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         dialect = Dialect.detect(vocabulary.template, added, vocabulary.config)
-        planner = Planner(tokenizer, vocabulary.eos_ids, checkpoint.vocab_size, dialect)
         prompter = Prompter(vocabulary, dialect)
+        width = checkpoint.vocab_size
+        planner = Planner(tokenizer, vocabulary.eos_ids, width, dialect, prompter.controls)
         return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer))
 
     def _find_drafter(self, name: str) -> Checkpoint:

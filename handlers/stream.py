@@ -75,8 +75,10 @@ class _Stream:
 
 
 def plan(language: Language, request: PromptRequest, prompt: Prompt) -> Plan:
-    tail = language.decode(prompt.ids[-TAIL:])
-    return language.planner.plan(request.options, request.tools, tail, primer_of(request))
+    primer = primer_of(request)
+    # The tail must reach back past the primer, which has at most a token for each byte.
+    tail = language.decode(prompt.ids[-TAIL - len(primer.encode()) :])
+    return language.planner.plan(request.options, request.tools, tail, primer)
 
 
 def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Reply) -> None:

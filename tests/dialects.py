@@ -92,7 +92,8 @@ class Model:
         self.dialect = Dialect.detect(template, [t.content for t in self.controls.values()], {})
         self.eos_ids = eos_ids
         self.width = self.tokenizer.get_vocab_size() + 5
-        self.planner = Planner(self.tokenizer, eos_ids, self.width, self.dialect)
+        controls = {token.content: token_id for token_id, token in self.controls.items()}
+        self.planner = Planner(self.tokenizer, eos_ids, self.width, self.dialect, controls)
 
     def plan(self, tools=(), prompt="", primer="", **options):
         options = msgspec.convert(options, Options)

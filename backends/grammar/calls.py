@@ -81,7 +81,7 @@ class CallSyntax:
         if parameters.get("type", "object") != "object":
             raise DriverError("a tool's parameters must describe an object")
         self._name = name
-        self._schema = enforceable(parameters) | {"type": "object"}
+        self._schema: Schema = enforceable(parameters) | {"type": "object"}
         if self._schema.keys() == {"type", "properties"} and not self._schema["properties"]:
             self._schema["additionalProperties"] = False
         layout = _LAYOUTS[dialect.family.name]

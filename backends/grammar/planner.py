@@ -5,14 +5,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import msgspec
 from tokenizers import Tokenizer
 
 from mlx_driver.backends.grammar.compiled import Grammar
 from mlx_driver.backends.grammar.constraint import Constraint, Rules
-from mlx_driver.backends.grammar.vocabulary import Vocabulary, control_tokens
+from mlx_driver.backends.grammar.vocabulary import Vocabulary
 from mlx_driver.backends.tool_parsers import Functions, functions_of, read_calls
 from mlx_driver.utils.dialect import ASSISTANT, CHANNEL, JSON_TOOLS, MESSAGE, Dialect
 from mlx_driver.utils.errors import DriverError
@@ -34,12 +34,19 @@ class Planner:
     """One model's planner. Any thread may use it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, eos_ids: frozenset[int], width: int, dialect: Dialect
+        self,
+        tokenizer: Tokenizer,
+        eos_ids: frozenset[int],
+        width: int,
+        dialect: Dialect,
+        controls: dict[str, int],
     ) -> None:
+        """`width` is that of the logits. `controls` are the tokens that are markup, not text."""
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._width = width
         self._dialect = dialect
+        self._controls = controls
         self._lock = threading.RLock()
         self._built: Vocabulary | None = None
         self._grammars: OrderedDict[bytes, Grammar] = OrderedDict()
@@ -155,14 +162,12 @@ class Planner:
         closers = self._dialect.thinking or ()
         return bool(found) and not any(text in rest for text in (*closers, *self._controls))
 
-    @cached_property
-    def _controls(self) -> dict[str, int]:
-        return control_tokens(self._tokenizer)
-
     def _vocabulary(self) -> Vocabulary:
         with self._lock:
             if self._built is None:
-                self._built = Vocabulary(self._tokenizer, self._eos_ids, self._width)
+                self._built = Vocabulary(
+                    self._tokenizer, self._eos_ids, self._width, self._controls
+                )
             return self._built
 
 

@@ -16,27 +16,21 @@ if TYPE_CHECKING:
 Mask = NDArray[np.bool_]
 
 
-def control_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """The added tokens that are markup. Vocabularies also add words and runs of whitespace."""
-    return {
-        token.content: token_id
-        for token_id, token in tokenizer.get_added_tokens_decoder().items()
-        if token.special or (len(token.content) > 2 and token.content[0] in "<[")
-    }
-
-
 class Vocabulary:
     """Also serves as the tokenizer that llguidance's TokenizerWrapper expects."""
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, eos_ids: frozenset[int], width: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, eos_ids: frozenset[int], width: int, controls: dict[str, int]
+    ) -> None:
         from llguidance import LLTokenizer
 
         self.width = width
         self.eos_ids = sorted(token for token in eos_ids if token < width)
-        self.controls = {text: i for text, i in control_tokens(tokenizer).items() if i < width}
+        self.controls = {text: i for text, i in controls.items() if i < width}
         size = max(width, tokenizer.get_vocab_size())
+        # Any end token will do here: it only reads the tokenizer's bytes and merges.
         try:
             self._reader = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=0, slices=[])
         except ValueError as error:
@@ -46,7 +40,10 @@ class Vocabulary:
         # The grammar ends on an id of its own, so it never matters how many the model has.
         self.eos_token_id = width
         self.tokens = [*(self._reader.decode_bytes([i]) for i in range(width)), b"<end>"]
-        self.is_text: Mask = np.array([not self._reader.is_special_token(i) for i in range(width)])
+        # Ids past the tokenizer's are padding. No text holds byte 0xFF, which decodes to nothing.
+        self.is_text: Mask = np.array(
+            [bool(self.tokens[i]) and tokenizer.id_to_token(i) is not None for i in range(width)]
+        )
         self.is_text[[*self.controls.values(), *self.eos_ids]] = False
         self.special_token_ids = [*np.flatnonzero(~self.is_text).tolist(), width]
         longest_first = sorted(self.controls, key=len, reverse=True)
