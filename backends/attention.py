@@ -69,7 +69,7 @@ class View:
 
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
-    ) -> mx.array | str | None:
+    ) -> Any:
         window = window_size or self._lanes[0].window
         if self._batch.handles and not return_array:
             marker = _Causal("causal")

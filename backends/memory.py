@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import psutil
-from mlx.utils import tree_flatten
+from mlx.utils import tree_reduce
 
 from mlx_driver.backends.cache.tiers import Tiers
 from mlx_driver.utils.results import MemoryStats
@@ -30,8 +30,8 @@ def _usable() -> int:
 
 class Memory:
     def __init__(self, models: Iterable[nn.Module], limit: int | None) -> None:
-        arrays = tree_flatten([model.parameters() for model in models])
-        self.weights = sum(array.nbytes for _, array in arrays)
+        parameters = [model.parameters() for model in models]
+        self.weights: int = tree_reduce(lambda total, x: total + x.nbytes, parameters, 0)
         self.limit = limit or _usable()
         # Weights past the recommended size still run, so a short request must still be let in.
         self.free = max(self.limit - self.weights, 0 if limit else self.limit // 16)

@@ -18,7 +18,7 @@ GROUP = 32  # The smallest group that mx.quantize takes; dimensions are padded t
 
 
 def causal_mask(width: int, seen: int, window: int | None, as_array: bool = False) -> Any:
-    """The mask for the last `width` of `seen` consecutive positions, as MLX's attention takes it."""
+    """The mask for the last `width` of `seen` consecutive positions, in MLX's forms."""
     window = window or seen
     if seen <= window and not as_array:
         return "causal" if width > 1 else None
@@ -70,7 +70,7 @@ class Ops:
 
     def pick(self, x: mx.array, tokens: Sequence[int]) -> mx.array:
         """The given tokens of hidden states [batch, length, dim], as [1, len(tokens), dim]."""
-        return x.reshape(1, -1, x.shape[-1])[:, mx.array(tokens, mx.int32)]
+        return x.reshape(1, -1, x.shape[-1])[:, mx.array(list(tokens), mx.int32)]
 
     def allocate(self, like: mx.array, capacity: int) -> mx.array:
         """An array shaped as `like` but for its positions. Its content is undefined."""
@@ -128,8 +128,8 @@ class Ops:
         parts = [x[:, :, first - lane.start : lane.stop - lane.start] for x in lane.arrays]
         if lane.bits:
             parts = [
-                mx.dequantize(*triple, **_packing(lane, triple))[..., :dim]
-                for triple, dim in zip((parts[:3], parts[3:]), lane.dims, strict=True)
+                mx.dequantize(x[0], x[1], x[2], **_packing(lane, x))[..., :dim]
+                for x, dim in zip((parts[:3], parts[3:]), lane.dims, strict=True)
             ]
         return parts[0], parts[1]
 

@@ -147,7 +147,7 @@ class Runner:
         tokens = tokens.reshape(len(starts), -1)
         after = [start + tokens.shape[1] for start in starts]
         offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
-        batch = Batch(ops, widths, *offsets, self._mode.handles)
+        batch = Batch(ops, widths, offsets[0], offsets[1], self._mode.handles)
 
         views = (View(batch, list(lanes)) for lanes in zip(*(s.lanes for s in states), strict=True))
         cells = [self._merge(own) for own in zip(*(s.cells for s in states), strict=True)]

@@ -30,7 +30,7 @@ def render(language: Language, request: ConversationRequest | Tokenize, *, for_r
             messages = [Message("system", text), *given]
         request = replace(request, messages=messages)
     primer = primer_of(request) if for_reply else ""
-    # Hosts count tokens to find out whether a conversation still fits, so tokenize takes any length.
+    # Hosts count tokens to learn whether a conversation still fits, so tokenize takes any length.
     limit = None if isinstance(request, Tokenize) else language.checkpoint.context_length
     return language.prompter.render(
         request, generation_prompt=for_reply, primer=primer, limit=limit

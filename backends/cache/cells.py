@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_driver.backends.cache.prefix import Checkpoint
 
@@ -26,7 +27,7 @@ def capture(cells: Sequence[Any], array: Callable[[Any], mx.array]) -> Checkpoin
         return {"fields": {key: pack(item) for key, item in getattr(value, "__dict__", {}).items()}}
 
     shape = json.dumps([pack(cell) for cell in cells]).encode()
-    return arrays | {_SHAPE: mx.array(memoryview(shape))}
+    return arrays | {_SHAPE: mx.array(np.frombuffer(shape, np.uint8))}
 
 
 def apply(cells: Sequence[Any], checkpoint: Checkpoint) -> None:

@@ -119,7 +119,7 @@ class MemoryTier:
             self._drop(next(iter(self._used)))
 
     def _walk(self, keys: Keys) -> tuple[list[_Node], int]:
-        """The nodes that `keys` runs through, and how far it matches: maybe partway into the last."""
+        """The nodes that `keys` runs through, and how far it matches: maybe into the last."""
         path, node, length = [], self._root, 0
         while length < len(keys) and (child := node.children.get(int(keys[length]))):
             path.append(node := child)
@@ -163,7 +163,8 @@ class MemoryTier:
         self._used[entry] = size
 
     def _touch(self, path: list[_Node], saved: list[_Saved]) -> None:
-        for entry in (*saved, *reversed(path)):
+        entries: list[_Node | _Saved] = [*saved, *reversed(path)]
+        for entry in entries:
             self._used.move_to_end(entry)
 
     def _drop(self, entry: _Node | _Saved | _Idle) -> None:

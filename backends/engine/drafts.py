@@ -29,7 +29,7 @@ class StepCost:
             known = batch == self._batch
             self.plain_seconds += (seconds - self.plain_seconds) * (0.3 if known else 1)
             self._batch = batch
-            # A cost overestimated in a busy moment must not end drafting, and so measuring, for good.
+            # A cost overestimated in a busy moment must not end drafting, and measuring, for good.
             self._shares[alone] += 0.01 * min(PRIOR_COST - share, 0)
         elif batch == self._batch:
             seen = min(max((seconds / self.plain_seconds - 1) / extra, 0.01), 1)

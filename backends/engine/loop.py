@@ -127,7 +127,7 @@ class Engine:
         self._drafts.propose(rows, len(_rows(step)))
         self._clock = time.perf_counter()
 
-    def _launch(self, step: Step, sources: list[list[int]] | list[mx.array]) -> None:
+    def _launch(self, step: Step, sources: list[list[int] | mx.array]) -> None:
         feeds = []
         for row, source in zip(_rows(step), sources, strict=True):
             state = row.sequence.state
@@ -248,7 +248,7 @@ class Engine:
             self._memory.stats(active),
             CacheStats(
                 tiers.memory.stats(),
-                tiers.disk and tiers.disk.stats(),
+                tiers.disk.stats() if tiers.disk else None,
                 reuse.hits,
                 reuse.misses,
                 reuse.cached_tokens,

@@ -57,7 +57,7 @@ class Scheduler:
             self.waiting.remove(task)
 
     def plan(self) -> dict[Task, list[Row]]:
-        """A row for every reply in progress, and one chunk of prompt tokens, shortest prompt first."""
+        """A row for every reply in progress, and one chunk of prompts, the shortest first."""
         plan: dict[Task, list[Row]] = {}
         reading: list[Task] = []
         for task in self.running:
