@@ -12,11 +12,13 @@ import { join } from "node:path";
 import { buildTinyModel, python } from "../scripts/checkout.js";
 import { load } from "../src/index.js";
 
-const ROUNDS = Number(process.argv[2] ?? 30);
+const ROUNDS = Number(process.argv[2] ?? 100);
 const TARGET = 0.97;
+// The quantiles that bound a median with 95% confidence, whatever the distribution.
+const INTERVAL = [-0.98, 0.98].map((width) => 0.5 + width / Math.sqrt(ROUNDS));
 const WORKLOADS = [
-  { streams: 1, max_tokens: 128 },
-  { streams: 16, max_tokens: 32 },
+  { streams: 1, max_tokens: 48 },
+  { streams: 8, max_tokens: 16 },
 ];
 
 const scratch = mkdtempSync(join(tmpdir(), "mlx-driver-bench-"));
@@ -80,7 +82,7 @@ for (const { streams, max_tokens } of WORKLOADS) {
     "pipe tok/s": Math.round(quantile(pipe.rates, 0.5)),
     "client tok/s": Math.round(quantile(client.rates, 0.5)),
     "median ratio": quantile(ratios, 0.5).toFixed(3),
-    quartiles: [0.25, 0.75].map((at) => quantile(ratios, at).toFixed(3)).join(" to "),
+    "95% interval": INTERVAL.map((at) => quantile(ratios, at).toFixed(3)).join(" to "),
   });
 }
 console.table(table);
