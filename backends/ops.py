@@ -6,8 +6,8 @@ dim]; read batch first, their tokens belong to the lanes in order, `widths[i]` o
 A batch is either one row per lane or, where widths differ, one row per token.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -15,6 +15,20 @@ from mlx_driver.backends.cache.lane import Lane
 
 GROWTH = 256
 GROUP = 32  # The smallest group that mx.quantize takes; dimensions are padded to a multiple.
+
+
+class Pass(NamedTuple):
+    """All that differs between two forward passes of a model with nothing but attention."""
+
+    tokens: list[int]
+    starts: list[int]  # The position of each row's first token.
+    widths: list[int]
+    lanes: Sequence[Sequence[Lane]]  # By layer, then by sequence.
+    wanted: list[int]  # The tokens whose logits are read.
+
+
+# Gives the wanted logits from tokens, and each row's position before and after them.
+Model = Callable[[Any, Any, Any], Any]
 
 
 def causal_mask(width: int, seen: int, window: int | None, as_array: bool = False) -> Any:
@@ -58,6 +72,10 @@ class Ops:
     lazy = True  # Whether building the next step can overlap with evaluating this one.
     prefill_chunk = 2048
     shared_chunk = 256  # The prefill chunk while other replies are streaming.
+
+    def replay(self, work: Pass, model: Model) -> Any:
+        """Do the pass without running `model` each time, and give its logits; or give None."""
+        return None
 
     def array(self, x: Any) -> mx.array:
         """One of a model's intermediate results as an MLX array that may be kept."""

@@ -13,7 +13,7 @@ from mlx_driver.backends.base import Backend, Feed
 from mlx_driver.backends.cache.lane import Lane
 from mlx_driver.backends.cache.state import State
 from mlx_driver.backends.head import Head
-from mlx_driver.backends.ops import Ops
+from mlx_driver.backends.ops import Ops, Pass
 from mlx_driver.utils import log
 from mlx_driver.utils.errors import DriverError
 
@@ -138,29 +138,35 @@ class Runner:
         ops, states = self.ops, [feed.state for feed in feeds]
         widths = [len(feed.tokens) for feed in feeds]
         starts = [state.length for state in states]
-        if isinstance(feeds[0].tokens, list):
-            tokens = mx.array([token for feed in feeds for token in feed.tokens], mx.int32)
-        else:
-            tokens = mx.concatenate([mx.array(feed.tokens) for feed in feeds])
         if self._packs and len(feeds) > 1:
             starts = [at for a, n in zip(starts, widths, strict=True) for at in range(a, a + n)]
-        tokens = tokens.reshape(len(starts), -1)
-        after = [start + tokens.shape[1] for start in starts]
-        offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
-        batch = Batch(ops, widths, offsets[0], offsets[1], self._mode.handles)
-
-        views = (View(batch, list(lanes)) for lanes in zip(*(s.lanes for s in states), strict=True))
+        lanes = list(zip(*(state.lanes for state in states), strict=True))
         cells = [self._merge(own) for own in zip(*(s.cells for s in states), strict=True)]
-        each_cell = iter(cells)
-        leaves = (next(views if is_lane else each_cell) for is_lane in self._is_lane)
-        cache = [_rebuild(layer, leaves) for layer in self._template]
-
         wanted = [
             at
             for feed, end in zip(feeds, accumulate(widths), strict=True)
             for at in range(end - feed.outputs, end)
         ]
-        logits = self._call(tokens, cache, feeds, wanted or [0])
+
+        def model(tokens: mx.array, before: int | mx.array, after: int | mx.array) -> Any:
+            batch = Batch(ops, widths, before, after, self._mode.handles)
+            views, each_cell = (View(batch, list(own)) for own in lanes), iter(cells)
+            leaves = (next(views if is_lane else each_cell) for is_lane in self._is_lane)
+            cache = [_rebuild(layer, leaves) for layer in self._template]
+            return self._call(tokens, cache, feeds, wanted or [0])
+
+        logits = None
+        if isinstance(feeds[0].tokens, list):
+            ids: Any = [token for feed in feeds for token in feed.tokens]
+            if self._packs and not any(feed.media for feed in feeds):
+                logits = ops.replay(Pass(ids, starts, widths, lanes, wanted), model)
+        else:
+            ids = mx.concatenate([mx.array(feed.tokens) for feed in feeds])
+        if logits is None:
+            tokens = mx.asarray(ids, mx.int32).reshape(len(starts), -1)
+            after = [start + tokens.shape[1] for start in starts]
+            offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
+            logits = model(tokens, *offsets)
         for state, width in zip(states, widths, strict=True):
             state.length += width
         self.computed_tokens += sum(widths)

@@ -1,6 +1,7 @@
 """One attention layer's keys and values for one sequence."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,6 +23,7 @@ class Lane:
     start: int = 0
     stop: int = 0
     kept: int = 0  # Positions from here on are never dropped: no cache has copied them yet.
+    place: Any = None  # What a device has worked out about `arrays`, if anything.
 
     def first_seen(self, position: int, window: int | None = None) -> int:
         """The earliest position that `position` attends to."""

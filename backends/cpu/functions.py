@@ -11,9 +11,21 @@ import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.backends.cpu.kernels import pool, rowwise
-from mlx_driver.backends.cpu.kernels.attention import MAX_DIM, Attention, Strided
-from mlx_driver.backends.cpu.tensor import Tensor, address, adopt, elementwise, empty, evaluated
+from mlx_driver.backends.cpu.kernels import attention, pool, rowwise
+from mlx_driver.backends.cpu.kernels.formats import Format
+from mlx_driver.backends.cpu.recording import Integers, launch
+from mlx_driver.backends.cpu.tensor import (
+    HELD,
+    Held,
+    Symbol,
+    address,
+    adopt,
+    dense,
+    elementwise,
+    empty,
+    evaluated,
+    rows,
+)
 from mlx_driver.backends.libraries import lm_module
 
 _NO_OFFSET = np.zeros(1, np.int32)
@@ -21,31 +33,28 @@ _NO_OFFSET = np.zeros(1, np.int32)
 _UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
 
 
-def _norm(x: Tensor, centred: bool, weight: Any, bias: Any, eps: float) -> Tensor | None:
+def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
     shape, factors = x.view.shape, []
     for given in (weight, bias):
         factor = None if given is None else adopt(given)
         if given is not None and (factor is None or factor.view.shape != shape[-1:]):
             return None
-        factors.append(None if factor is None else factor.dense())
-    x, stride, rows = x.rows()
+        factors.append(None if factor is None else dense(factor))
+    x, stride, count = rows(x)
     y = empty(shape)
-    tasks, each = pool.split(rows, shape[-1])
+    tasks, each = pool.split(count, shape[-1])
     variant = centred, weight is not None, bias is not None
-    addresses = (0 if factor is None else factor.at for factor in factors)
-    pool.run(
-        rowwise.normalize(
-            variant, tasks, x.at, stride, *addresses, eps, y.at, rows, shape[-1], each
-        )
-    )
+    addresses = [0 if factor is None else factor.at for factor in factors]
+    arguments = x.at, stride, *addresses, eps, y.at, count, shape[-1], each
+    launch(rowwise.normalize(variant, tasks, *arguments))
     return y
 
 
-def rms_norm(x: Tensor, weight: Any, eps: float, **_: Any) -> Tensor | None:
+def rms_norm(x: Held, weight: Any, eps: float, **_: Any) -> Any:
     return _norm(x, False, weight, None, eps)
 
 
-def layer_norm(x: Tensor, weight: Any, bias: Any, eps: float, **_: Any) -> Tensor | None:
+def layer_norm(x: Held, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
     return _norm(x, True, weight, bias, eps)
 
 
@@ -64,13 +73,13 @@ def _reciprocals(periods: bytes) -> tuple[NDArray[np.float32], int]:
     return table, address(table)
 
 
-def by_head(x: Tensor) -> Tensor:
+def by_head(x: Held) -> Held:
     """[batch, heads, length, dim] with each head's vector dense."""
-    return x if x.view.strides[3] == 4 else x.dense()
+    return x if x.view.strides[3] == 4 else dense(x)
 
 
 def rope(
-    x: Tensor,
+    x: Held,
     dims: int,
     *,
     traditional: bool,
@@ -79,43 +88,52 @@ def rope(
     offset: Any,
     freqs: mx.array | None = None,
     **_: Any,
-) -> Tensor | None:
+) -> Any:
     if x.ndim != 4 or dims % 2 or not 0 < dims <= x.shape[3] or (base is None) == (freqs is None):
         return None
     batch, heads, length, dim = x.view.shape
     if freqs is None:
         table = _frequencies(dims, base)
+    elif type(freqs) is Symbol:
+        return None
     elif freqs.shape == (dims // 2,) and (periods := adopt(freqs)) is not None:
         table = _reciprocals(periods.view.tobytes())
     else:
         return None
     offsets = _NO_OFFSET
-    if isinstance(offset, mx.array) and offset.shape in ((), (1,), (batch,)) and evaluated(offset):
-        offsets, offset = np.asarray(offset).astype(np.int32, copy=False), 0
-    elif type(offset) is not int:
-        return None
+    if type(offset) is not int:
+        if not (isinstance(offset, mx.array) and offset.shape in ((), (1,), (batch,))):
+            return None
+        if type(offset) is Integers:
+            offsets, offset = offset.view, 0
+        elif evaluated(offset):
+            offsets, offset = np.array(offset, np.int32).ravel(), 0
+        else:
+            return None
     x, y = by_head(x), empty(x.view.shape)
     tasks, each = pool.split(batch * length, heads * dim)
-    pool.run(
-        rowwise.rotate(
-            (dim, dims, bool(traditional)),
-            tasks,
-            *(x.at, *x.view.strides[:3], table[1], address(offsets)),
-            *(offsets.strides[0] if offsets.size > 1 else 0, offset, scale, y.at),
-            *(heads, length, batch * length, each),
-        )
+    command = rowwise.rotate(
+        (dim, dims, bool(traditional)),
+        tasks,
+        *(x.at, *x.view.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
+        *(offset, scale, y.at, heads, length, batch * length, each),
     )
+    launch(command, table, offsets)
     return y
 
 
-def _strided(x: Tensor, row: int) -> Strided:
-    batch, head, token, _ = x.view.strides
-    return x.at + row * batch, head, token
+def _by_row(x: Held) -> tuple[Held, int, int]:
+    """`x`, and how many of its rows lie from head to head and from token to token."""
+    x = by_head(x)
+    size, (_, head, token, _) = x.shape[3] * 4, x.view.strides
+    if (head % size and x.shape[1] > 1) or (token % size and x.shape[2] > 1):
+        return _by_row(dense(x))
+    return x, head // size, token // size
 
 
 def scaled_dot_product_attention(
-    q: Tensor, k: Any, v: Any, *, scale: float, mask: Any = None, sinks: Any = None, **_: Any
-) -> mx.array | None:
+    q: Held, k: Any, v: Any, *, scale: float, mask: Any = None, sinks: Any = None, **_: Any
+) -> Any:
     causal = isinstance(mask, str) and mask == "causal"
     if not (causal or mask is None) or sinks is not None:
         return None
@@ -124,17 +142,21 @@ def scaled_dot_product_attention(
     (batch, heads, width, key_dim), (_, key_heads, seen, dim) = q.shape, v.shape
     if k.shape != (batch, key_heads, seen, key_dim) or v.shape[0] != batch or heads % key_heads:
         return None
-    if max(key_dim, dim) > MAX_DIM or (causal and width > seen):
+    if max(key_dim, dim) > attention.MAX_DIM or (causal and width > seen):
         return None
-    attention = Attention("float32", key_dim, dim, key_heads, heads // key_heads, scale, 0)
-    inputs, y = [by_head(x) for x in (q, k, v)], empty((batch, width, heads, dim))
+    plain = Format("float32", 32)
+    over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0)
+    q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
+    y = empty((batch, width, heads, dim))
     for row in range(batch):
-        a, b, c = (_strided(x, row) for x in inputs)
-        pool.run(attention.over(a, b, c, _strided(y, row)[0], width, 0, seen, causal=causal))
+        q_at, k_at, v_at, y_at = (x.at + row * x.view.strides[0] for x in (q, k, v, y))
+        stored = k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
+        queries = q_at, *q.view.strides[1:3]
+        launch(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
     return y.transpose(0, 2, 1, 3)
 
 
-def split(x: Tensor, indices_or_sections: Any, axis: int = 0, **_: Any) -> list[mx.array] | None:
+def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> list[mx.array] | None:
     size, cuts = x.shape[axis], indices_or_sections
     if type(cuts) is int and cuts > 0 and size % cuts == 0:
         cuts = range(size // cuts, size, size // cuts)
@@ -148,8 +170,8 @@ def _dispatching(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callabl
     """`fast` for a Tensor, unless it answers None."""
 
     def function(*arguments: Any, **options: Any) -> Any:
-        if arguments and type(arguments[0]) is Tensor:
-            result = fast(*arguments, **options)
+        if arguments and type(arguments[0]) in HELD:
+            result = fast(adopt(arguments[0]), *arguments[1:], **options)
             if result is not None:
                 return result
         return stock(*arguments, **options)

@@ -11,7 +11,8 @@ from mlx.nn.layers import distributed
 
 from mlx_driver.backends.cpu.kernels import matmul, pool
 from mlx_driver.backends.cpu.kernels.formats import Format
-from mlx_driver.backends.cpu.tensor import FLOATS, Tensor, address, adopt, empty, evaluated, memory
+from mlx_driver.backends.cpu.recording import Integers, launch, needs_values
+from mlx_driver.backends.cpu.tensor import FLOATS, Tensor, address, adopt, empty, evaluated, rows
 
 Fast = Callable[..., mx.array | None]
 
@@ -47,7 +48,7 @@ class Weights:
             bias = _zeros(rows)
         parts = [*self.sources[:3], mx.contiguous(bias.astype(mx.float32))]
         # Objects of their own, so that the memory outlives an update of the layer's arrays.
-        self._held = [None if x is None else memory(x.astype(x.dtype)) for x in parts]
+        self._held = [None if x is None else x.astype(x.dtype) for x in parts]
         addresses = (0 if x is None else address(x) for x in self._held)
         self.matrix = matmul.Matrix(form, rows, depth, *addresses)
 
@@ -72,13 +73,14 @@ def _linear(layer: nn.Module, given: mx.array) -> mx.array | None:
     matrix = _matrix(layer)
     if matrix is None or not _fits(matrix, given) or (x := adopt(given)) is None:
         return None
-    x, stride, tokens = x.rows()
+    x, stride, tokens = rows(x)
     y = empty((*x.view.shape[:-1], matrix.rows))
-    pool.run(matrix.times(x.at, stride, tokens, y.at))
+    launch(matrix.times(x.at, stride, tokens, y.at), layer.__dict__["_cpu"])
     return y
 
 
 def _reducing(layer: nn.Module, x: mx.array) -> mx.array | None:
+    needs_values("a sum across shards")
     if (y := _linear(layer, x)) is None:
         return None
     y = mx.distributed.all_sum(y, group=layer.group)
@@ -92,11 +94,11 @@ def _integers(x: Any) -> bool:
 def _embedding(layer: nn.Module, tokens: Any) -> mx.array | None:
     if (matrix := _matrix(layer)) is None or not _integers(tokens) or not evaluated(tokens):
         return None
-    ids = np.asarray(tokens)
+    ids = tokens.view if type(tokens) is Integers else np.asarray(tokens)
     if ids.dtype != np.int32 or not ids.flags.c_contiguous:
         ids = np.ascontiguousarray(ids.astype(np.int64).clip(-(2**31), 2**31 - 1), np.int32)
     y = empty((*tokens.shape, matrix.depth))
-    pool.run(matrix.take(address(ids), ids.size, y.at))
+    launch(matrix.take(address(ids), ids.size, y.at), layer.__dict__["_cpu"], ids)
     return y
 
 
@@ -113,6 +115,7 @@ def _patches(layer: nn.Module, x: mx.array) -> mx.array | None:
 
 def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
     """x is [..., 1, depth], and its leading axes broadcast against the experts' `indices`."""
+    needs_values("a mixture of experts")
     matrix, (count, rows, _) = _matrix(layer), layer["weight"].shape
     if matrix is None or not _fits(matrix.part(0, rows), x) or x.shape[-2:-1] != (1,):
         return None

@@ -1,10 +1,12 @@
-"""An mx.array whose values are already computed, and whose place in memory is known.
+"""The arrays that kernels pass each other.
 
 Asking MLX to evaluate anything costs more than most kernels of a decode step. So kernels run at
-once and pass each other Tensors. A Tensor is also a true mx.array with the same values, so whatever
-has no kernel here simply runs in MLX, and the next kernel evaluates the result.
+once, on Tensors. A Tensor is also a true mx.array with the same values: whatever has no kernel here
+simply runs in MLX, and the next kernel evaluates the result. While a pass is being recorded,
+Symbols take their place.
 """
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,123 +16,140 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_driver.backends.cpu.kernels import pool, rowwise
+from mlx_driver.backends.cpu.recording import Opaque, Unrecordable, active, launch, needs_values
 
 FLOATS = {mx.float32: "float32", mx.bfloat16: "bfloat16", mx.float16: "float16"}
 _ZERO = np.zeros(1 << 22, np.float32)  # Never written, so its pages take no memory.
 
 
-def address(view: NDArray[Any]) -> int:
-    return view.ctypes.data
-
-
-def memory(x: mx.array) -> NDArray[np.uint8]:
-    """The bytes of a contiguous array."""
-    return np.frombuffer(x, np.uint8)  # type: ignore[call-overload,no-any-return]
-
-
 class Tensor(mx.array):
-    """`view` holds the float32 values, from address `at`. Neither changes under a Tensor's alias."""
+    """`view` holds the float32 values, from address `at`. They are written once, by a kernel."""
 
     __slots__ = ("at", "view")
     view: NDArray[np.float32]
     at: int
 
-    def rows(self) -> tuple["Tensor", int, int]:
-        """The same values as evenly spaced dense rows: a Tensor, its stride, its count of rows."""
-        view = self.view
-        count = view.size // view.shape[-1]
-        if view.flags.c_contiguous:
-            return self, view.shape[-1] * 4, count
-        if view.strides[-1] == 4 and (flat := _reshaped(view, (count, -1))) is not None:
-            return self, flat.strides[0], count
-        return self.dense().rows()
-
-    def dense(self) -> "Tensor":
-        """The same values, contiguous."""
-        if self.view.flags.c_contiguous:
-            return self
-        out = empty(self.view.shape)
-        np.copyto(out.view, self.view)
-        return out
-
-    def reshape(self, *shape: Any, **options: Any) -> mx.array:
+    def reshape(self, *shape: Any, **options: Any) -> Any:
         real = mx.array.reshape(self, *shape, **options)
         view = _reshaped(self.view, real.shape)
-        return self.dense().reshape(real.shape) if view is None else wrap(real, view, self.at)
+        return dense(self).reshape(real.shape) if view is None else _tensor(real, view, self.at)
 
-    def flatten(self, *axes: Any, **options: Any) -> mx.array:
+    def flatten(self, *axes: Any, **options: Any) -> Any:
         return self.reshape(mx.array.flatten(self, *axes, **options).shape)
 
-    def squeeze(self, *axes: Any, **options: Any) -> mx.array:
+    def squeeze(self, *axes: Any, **options: Any) -> Any:
         return self.reshape(mx.array.squeeze(self, *axes, **options).shape)
 
-    def transpose(self, *axes: Any, **options: Any) -> mx.array:
-        return wrap(mx.array.transpose(self, *axes, **options), self.view.transpose(*axes), self.at)
+    def transpose(self, *axes: Any, **options: Any) -> Any:
+        real = mx.array.transpose(self, *axes, **options)
+        return _tensor(real, self.view.transpose(*axes), self.at)
 
-    def swapaxes(self, a: int, b: int, /, **options: Any) -> mx.array:  # type: ignore[override]
-        return wrap(mx.array.swapaxes(self, a, b, **options), self.view.swapaxes(a, b), self.at)
+    def swapaxes(self, *axes: Any, **options: Any) -> Any:
+        real = mx.array.swapaxes(self, *axes, **options)
+        return _tensor(real, self.view.swapaxes(*axes), self.at) if len(axes) == 2 else real
 
-    def astype(self, dtype: mx.Dtype, *rest: Any, **options: Any) -> mx.array:
+    def astype(self, dtype: mx.Dtype, *rest: Any, **options: Any) -> Any:
         """Activations stay float32 where a model narrows them to its weights' type."""
         if dtype in FLOATS:
-            return wrap(self, self.view, self.at)
+            return _tensor(self, self.view, self.at)
         return mx.array.astype(self, dtype, *rest, **options)
 
-    def __getitem__(self, index: Any) -> mx.array:
+    def __getitem__(self, index: Any) -> Any:
         real = mx.array.__getitem__(self, index)
-        parts = index if type(index) is tuple else (index,)
-        if real.ndim and real.size and all(map(_is_basic, parts)):
-            view = self.view[index]
-            return wrap(real, view, address(view))
-        return real
-
-    def _changed(self, to: mx.array | None = None) -> None:
-        """Follow an update in place. MLX gives the array new memory, and so does this."""
-        if type(to) is Tensor:
-            self.view, self.at = to.view, to.at
-        else:
-            del self.view
-            self.__class__ = _Stale  # type: ignore[assignment]
+        view = _sliced(self.view, index) if real.size else None
+        return real if view is None else _tensor(real, view, view.ctypes.data)
 
 
 class _Stale(mx.array):
-    """What a Tensor becomes when MLX updates it: an ordinary lazy array."""
+    """What a Tensor becomes when MLX updates it in place: an ordinary lazy array."""
 
     __slots__ = ("at", "view")
 
 
-def _is_basic(index: Any) -> bool:
-    if type(index) is slice:
-        ends = index.start, index.stop
-        return index.step is None and all(end is None or type(end) is int for end in ends)
-    return index is None or index is Ellipsis or type(index) is int
+class Symbol(Opaque):
+    """A Tensor's place in memory, without its values."""
+
+    __slots__ = ()
+
+    def reshape(self, *shape: Any) -> "Symbol":
+        view = _reshaped(self.view, shape[0] if len(shape) == 1 else shape)
+        return Symbol(view, self.at) if view is not None else _copied(self).reshape(*shape)
+
+    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> "Symbol":
+        before, after = self.shape[:start_axis], self.shape[end_axis % self.ndim + 1 :]
+        return self.reshape((*before, -1, *after))
+
+    def squeeze(self, axis: Any = None) -> "Symbol":
+        return Symbol(self.view.squeeze(axis), self.at)
+
+    def transpose(self, *axes: Any) -> "Symbol":
+        return Symbol(self.view.transpose(*axes), self.at)
+
+    def swapaxes(self, a: int, b: int) -> "Symbol":
+        return Symbol(self.view.swapaxes(a, b), self.at)
+
+    def astype(self, dtype: mx.Dtype) -> "Symbol":
+        if dtype not in FLOATS:
+            raise Unrecordable(f"the model converts to {dtype}")
+        return Symbol(self.view, self.at)
+
+    def __getitem__(self, index: Any) -> "Symbol":
+        if (view := _sliced(self.view, index)) is None:
+            raise Unrecordable("the model gathers")
+        return Symbol(view, view.ctypes.data)
 
 
-def _reshaped(view: NDArray[np.float32], shape: tuple[int, ...]) -> NDArray[np.float32] | None:
+Held = Tensor | Symbol
+HELD = (Tensor, Symbol)
+
+
+def _tensor(real: mx.array, view: NDArray[np.float32], at: int) -> Tensor:
+    tensor = Tensor(real)
+    tensor.view, tensor.at = view, at
+    return tensor
+
+
+def _sliced(view: NDArray[np.float32], index: Any) -> NDArray[np.float32] | None:
+    for part in index if type(index) is tuple else (index,):
+        if type(part) is slice:
+            ends = part.start, part.stop
+            if part.step is not None or any(e is not None and type(e) is not int for e in ends):
+                return None
+        elif not (part is None or part is Ellipsis or type(part) is int):
+            return None
+    try:
+        result = view[index]
+    except IndexError:  # MLX does not check bounds, and models may rely on that.
+        return None
+    return result if result.ndim and result.size else None
+
+
+def _reshaped(view: NDArray[np.float32], shape: Any) -> NDArray[np.float32] | None:
     try:
         return view.reshape(shape, copy=False)
     except ValueError:
         return None
 
 
-def wrap(real: mx.array, view: NDArray[np.float32], at: int) -> Tensor:
-    tensor = Tensor(real)
-    tensor.view, tensor.at = view, at
-    return tensor
+def address(x: Any) -> int:
+    """Of a contiguous array, MLX's or numpy's."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(x))
 
 
 def zeros(shape: tuple[int, ...], kind: type = np.float32) -> NDArray[Any]:
-    """Zeros to be read only."""
+    """Zeros that are only to be read."""
     if math.prod(shape) <= _ZERO.size:
         return np.ndarray(shape, kind, _ZERO)
     return np.zeros(shape, kind)
 
 
-def empty(shape: tuple[int, ...]) -> Tensor:
-    """A Tensor for a kernel to fill. Copying is MLX's one way to allocate without evaluating."""
+def empty(shape: tuple[int, ...]) -> Any:
+    """For a kernel to fill. Copying is MLX's one way to allocate without evaluating."""
+    if (recording := active.recording) is not None:
+        return Symbol(*recording.arena.take(shape))
     owner = mx.array(zeros(shape))
     view = np.asarray(owner)
-    return wrap(owner, view, address(view))
+    return _tensor(owner, view, address(view))
 
 
 def evaluated(x: mx.array) -> bool:
@@ -138,58 +157,101 @@ def evaluated(x: mx.array) -> bool:
     try:
         mx.eval(x)
     except ValueError as error:
-        if "function transformations" not in str(error) and "without a primitive" not in str(error):
+        if "function transformations" not in str(error):
             raise
         return False
     return True
 
 
-def adopt(x: Any) -> Tensor | None:
-    """`x` as a Tensor, if it can be one."""
-    if type(x) is Tensor:
+def adopt(x: Any) -> Held | None:
+    """`x` in the form that kernels read, if it has one. Every operand comes through here."""
+    if type(x) is Symbol:
         return x
-    if not (isinstance(x, mx.array) and x.dtype in FLOATS and x.size):
-        return None
-    owner = x.astype(mx.float32)  # A new object, which later updates of `x` leave alone.
-    if not evaluated(owner):
-        return None
-    view = np.asarray(owner)
-    return wrap(owner, view, address(view))
+    if type(x) is not Tensor:
+        if not (isinstance(x, mx.array) and x.dtype in FLOATS and x.size):
+            return None
+        owner = x.astype(mx.float32)  # A new object, which later updates of `x` leave alone.
+        if not evaluated(owner):
+            return None
+        view = np.asarray(owner)
+        x = _tensor(owner, view, view.ctypes.data)
+    if (recording := active.recording) is not None:
+        recording.constants.append(x.view)
+    return x  # type: ignore[no-any-return]
 
 
-def elementwise(formula: str, a: Tensor, b: Any = 0.0) -> Tensor | None:
-    """The named formula, if `b` is a number, one element, one row, or shaped as `a`."""
-    shape = a.view.shape
-    if not shape:
+def _copy(target: NDArray[np.float32], source: NDArray[np.float32]) -> None:
+    if source.ndim > 3 and (source.size > 4096 * len(source) or active.recording is not None):
+        for pair in zip(target, source, strict=True):
+            _copy(*pair)
+        return
+    if source.strides[-1:] != (4,) or source.ndim > 3:
+        needs_values("a transposing copy")
+        np.copyto(target, source)
+        return
+    x, y = (view[(None,) * (3 - view.ndim)] for view in (source, target))
+    outer, inner, width = x.shape
+    tasks, each = pool.split(outer * inner, width)
+    places = (n for view in (x, y) for n in (view.ctypes.data, *view.strides[:2]))
+    launch(rowwise.copy((), tasks, *places, outer * inner, inner, width, each))
+
+
+def _copied(x: Held) -> Any:
+    adopt(x)
+    y = empty(x.view.shape)
+    _copy(y.view, x.view)
+    return y
+
+
+def dense(x: Held) -> Any:
+    """The same values, contiguous."""
+    return x if x.view.flags.c_contiguous else _copied(x)
+
+
+def rows(x: Held) -> tuple[Held, int, int]:
+    """The same values as evenly spaced dense rows, with their stride and their count."""
+    view = x.view
+    count = view.size // view.shape[-1]
+    if view.flags.c_contiguous:
+        return x, view.shape[-1] * 4, count
+    if view.strides[-1] == 4 and (flat := _reshaped(view, (count, -1))) is not None:
+        return x, flat.strides[0], count
+    return rows(_copied(x))
+
+
+def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
+    """The named formula, if `b` is a number, one element, one row, or shaped as `first`."""
+    shape = first.view.shape
+    if not shape or (a := adopt(first)) is None:
         return None
     operand, number, b_at, b_stride = "number", 0.0, 0, 0
     if type(b) in (int, float):
         number = b
     elif isinstance(b, mx.array) and b.ndim <= len(shape):
         same = b.shape == shape
-        if (
-            not (same or b.size == 1 or b.size == b.shape[-1] == shape[-1])
-            or (b := adopt(b)) is None
-        ):
+        fits = same or b.size == 1 or b.size == b.shape[-1] == shape[-1]
+        if not fits or (b := adopt(b)) is None:
             return None
         operand = "one" if b.size == 1 else "rows"
         if b.size > 1:
-            b, b_stride, _ = b.rows()
+            b, b_stride, _ = rows(b)
         b_at, b_stride = b.at, b_stride if same else 0
     else:
         return None
-    a, stride, rows = a.rows()
+    a, stride, count = rows(a)
     y = empty(shape)
-    tasks, each = pool.split(rows, shape[-1])
-    arguments = a.at, stride, b_at, b_stride, number, y.at, rows, shape[-1], each
-    pool.run(rowwise.elementwise((formula, operand), tasks, *arguments))
+    tasks, each = pool.split(count, shape[-1])
+    arguments = a.at, stride, b_at, b_stride, number, y.at, count, shape[-1], each
+    launch(rowwise.elementwise((formula, operand), tasks, *arguments))
     return y
 
 
-def _operator(formula: str, name: str) -> Callable[[Tensor, Any], mx.array]:
+def _operator(name: str, formula: str) -> Callable[[Any, Any], Any]:
     stock = getattr(mx.array, name)
 
-    def method(self: Tensor, other: Any) -> mx.array:
+    def method(self: Any, other: Any) -> Any:
+        if type(other) is Symbol and other.size > self.size and formula in ("add", "mul"):
+            self, other = other, self
         result = elementwise(formula, self, other)
         return stock(self, other) if result is None else result
 
@@ -197,21 +259,29 @@ def _operator(formula: str, name: str) -> Callable[[Tensor, Any], mx.array]:
 
 
 def _updater(name: str, formula: str | None) -> Callable[..., Any]:
+    """MLX gives an updated array new memory, and so does this."""
     stock = getattr(mx.array, name)
 
-    def method(self: Tensor, *arguments: Any) -> Any:
+    def method(self: Any, *arguments: Any) -> Any:
         result = elementwise(formula, self, *arguments) if formula else None
-        returned = stock(self, *arguments)
-        self._changed(result)
-        return returned
+        if type(self) is not Symbol or result is None:
+            needs_values(name)
+            stock(self, *arguments)
+        if result is None:
+            del self.view
+            self.__class__ = _Stale
+        else:
+            self.view, self.at = result.view, result.at
+        return self
 
     return method
 
 
-for _name in ("add", "sub", "mul", "truediv"):
-    setattr(Tensor, f"__{_name}__", _operator(_name, f"__{_name}__"))
-    setattr(Tensor, f"__i{_name}__", _updater(f"__i{_name}__", _name))
-for _name in ("add", "mul"):
-    setattr(Tensor, f"__r{_name}__", _operator(_name, f"__r{_name}__"))
-for _name in ("setitem", "ifloordiv", "imatmul", "imod", "ipow"):
-    setattr(Tensor, f"__{_name}__", _updater(f"__{_name}__", None))
+for _kind in HELD:
+    for _name in ("add", "sub", "mul", "truediv"):
+        setattr(_kind, f"__{_name}__", _operator(f"__{_name}__", _name))
+        setattr(_kind, f"__i{_name}__", _updater(f"__i{_name}__", _name))
+    for _name in ("add", "mul"):
+        setattr(_kind, f"__r{_name}__", _operator(f"__r{_name}__", _name))
+    for _name in ("setitem", "ifloordiv", "imatmul", "imod", "ipow"):
+        setattr(_kind, f"__{_name}__", _updater(f"__{_name}__", None))

@@ -5,11 +5,11 @@ merged in order. Masked keys add exact zeros, so a query's result is the same bi
 prefill chunk or alone, and whether its segments ran on one thread or on many.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
 
 from mlx_driver.backends.cpu.kernels import pool
-from mlx_driver.backends.cpu.kernels.formats import SIZES, load
+from mlx_driver.backends.cpu.kernels.formats import Format
 from mlx_driver.backends.cpu.kernels.ir import Code, Value, Variable
 from mlx_driver.backends.cpu.kernels.jit import kernel
 from mlx_driver.backends.cpu.kernels.rowwise import exp
@@ -123,10 +123,11 @@ def _finish(c: Code, total: Value, dim: int, sink: Value | None, out: Value) -> 
         (out + at * 4).store((total + at * 4).load("float", n) * factor)
 
 
-@kernel("pii" * 3 + "pppf" + "i" * 9)
+@kernel("pii" + "ppppppiiii" + "pppf" + "i" * 9)
 def attend(
     c: Code,
-    dtype: str,
+    k_form: Format,
+    v_form: Format,
     key_dim: int,
     dim: int,
     sunk: bool,
@@ -134,9 +135,13 @@ def attend(
     q_head: Value,
     q_token: Value,
     k: Value,
+    k_scales: Value,
+    k_biases: Value,
+    v: Value,
+    v_scales: Value,
+    v_biases: Value,
     k_head: Value,
     k_token: Value,
-    v: Value,
     v_head: Value,
     v_token: Value,
     y: Value,
@@ -157,8 +162,10 @@ def attend(
 
     A query sees `behind` positions back and `before` positions on, within [first, stop).
     """
-    lanes, size, span = c.lanes, SIZES[dtype], COLUMNS * c.lanes
+    lanes, span = c.lanes, COLUMNS * c.lanes
     record = _padded(dim) + TAIL
+    k_arrays, v_arrays = [k, k_scales, k_biases], [v, v_scales, v_biases]
+    k_size, v_size = k_form.size(key_dim), v_form.size(dim)
     queries, scores = c.scratch(QUERIES * key_dim), c.scratch(QUERIES * SEGMENT)
     staged = c.scratch(span * _padded(max(key_dim, dim)))
     totals, own = c.scratch(QUERIES * record), c.scratch(QUERIES * record)
@@ -174,6 +181,10 @@ def attend(
     def query_head(row: Value) -> Value:
         return head * repeats + (top + row) % repeats
 
+    def slot_of(position: Value) -> Value:
+        """Slots outside [first, stop) hold anything, so the nearest real one is read instead."""
+        return position.max(first).min(stop - 1) - first
+
     def seen(row: Value | int) -> tuple[Value, Value]:
         position = stop - width + token(row)
         return (position - behind).max(first), (position + before + 1).min(stop)
@@ -185,21 +196,18 @@ def attend(
         _clear(c, totals + row * (record * 4), dim)
 
     low, high = seen(0)[0], seen(rows - 1)[1]
-    begin = alone.choose(low // SEGMENT, first // SEGMENT + part) * SEGMENT
+    begin = (
+        alone.choose(low // SEGMENT, (stop - width - behind).max(first) // SEGMENT + part) * SEGMENT
+    )
     for segment in c.range(begin, alone.choose(high, begin + 1), SEGMENT):
         start, end = (low & -span).max(segment), high.min(segment + SEGMENT)
 
-        # Slots outside [first, stop) hold anything, so the nearest real one is read instead.
         for block in c.range(start, end, span):
             for group in c.range(0, span, lanes):
-                base = k + head * k_head
-                keys = [
-                    base + (block + group + i).max(first).min(stop - 1) * k_token
-                    for i in range(lanes)
-                ]
+                keys = [head * k_head + slot_of(block + group + i) * k_token for i in range(lanes)]
 
                 def stage(at: Value, n: int, keys: list[Value] = keys, to: Value = group) -> None:
-                    vectors = [load(key + at * size, dtype, n).resize(lanes) for key in keys]
+                    vectors = [k_form.vector(k_arrays, key, key_dim, at, n) for key in keys]
                     for i, column in enumerate(_transposed(vectors)[:n]):
                         (staged + ((at + i) * span + to) * 4).store(column)
 
@@ -209,7 +217,7 @@ def attend(
                     stage(c.constant(key_dim - key_dim % lanes), key_dim % lanes)
             into = scores + (block - segment) * 4
             operands = [(queries, key_dim), (staged, span), (into, SEGMENT)]
-            upcoming = k + head * k_head + (block + span) * k_token, span * key_dim * size
+            upcoming = k + (head * k_head + slot_of(block + span) * k_token) * k_size, span * k_size
             _product(c, rows, key_dim, COLUMNS, operands, False, upcoming)
 
         for row in c.range(0, rows):
@@ -239,13 +247,13 @@ def attend(
 
         for block in c.range(start, end, span):
             for slot in c.range(0, span):
-                source = v + head * v_head + (block + slot).max(first).min(stop - 1) * v_token
+                source = head * v_head + slot_of(block + slot) * v_token
                 for at, n in _pieces(c, dim):
-                    value = load(source + at * size, dtype, n).resize(lanes)
+                    value = v_form.vector(v_arrays, source, dim, c.constant(at), n)
                     (staged + (slot * _padded(dim) + at) * 4).store(value)
             out_of = scores + (block - segment) * 4
             operands = [(out_of, SEGMENT), (staged, _padded(dim)), (current, record)]
-            upcoming = v + head * v_head + (block + span) * v_token, span * dim * size
+            upcoming = v + (head * v_head + slot_of(block + span) * v_token) * v_size, span * v_size
             _product(c, rows, span, -(-dim // lanes), operands, True, upcoming)
 
         with c.when(alone):
@@ -284,47 +292,44 @@ def combine(
         _finish(c, total, dim, sinks + head * 4 if sunk else None, out)
 
 
-Strided = tuple[int, int, int]  # An address, and the bytes from head to head and token to token.
-
-
-class Attention(NamedTuple):
-    dtype: str  # Of keys and values.
-    key_dim: int
-    dim: int
-    heads: int  # Of keys and values.
-    repeats: int
-    scale: float
-    sinks: int  # An address, or 0.
+@functools.lru_cache(256)
+def planner(
+    k_form: Format, v_form: Format, key_dim: int, dim: int, heads: int, scale: float, sinks: int
+) -> Callable[..., bytes]:
+    """Makes the commands for queries of so many `heads`. `sinks` is an address, or 0."""
+    attending = attend.bound((k_form, v_form, key_dim, dim, sinks != 0))
+    combining = combine.bound((dim, sinks != 0))
+    space, enough = pool.workspace(), 4 * pool.threads()
+    most = pool.WORKSPACE // (heads * (_padded(dim) + TAIL) * 4)
 
     def over(
-        self,
-        q: Strided,
-        k: Strided,
-        v: Strided,
+        q: tuple[int, ...],
+        stored: tuple[int, ...],
         y: int,
+        key_heads: int,
         width: int,
         first: int,
         stop: int,
-        window: int | None = None,
-        causal: bool = True,
+        window: int | None,
+        causal: bool,
     ) -> bytes:
-        """Commands for the last `width` positions of [first, stop); k and v point to position 0.
+        """Attend from the last `width` positions of [first, stop), into [width, heads, dim].
 
-        The result is a contiguous [width, query heads, dim].
+        `q` and `stored` are the kernel's arguments for queries and for keys and values. Strides of
+        queries count bytes; the others count rows.
         """
-        dtype, key_dim, dim, heads, repeats, scale, sinks = self
+        repeats, behind = heads // key_heads, window - 1 if window else stop
         blocks = -(-width * repeats // QUERIES)
-        parts = (stop - 1) // SEGMENT - first // SEGMENT + 1
-        room = heads * parts * width * repeats * (_padded(dim) + TAIL) * 4
-        if heads * blocks >= 4 * pool.threads() or room > pool.WORKSPACE:
+        parts = (stop - 1) // SEGMENT - max(first, stop - width - behind) // SEGMENT + 1
+        if key_heads * blocks >= enough or parts * width > most:
             parts = 1
-        results = (y, sinks, pool.workspace())
-        commands = attend(
-            (dtype, key_dim, dim, sinks != 0),
-            heads * blocks * parts,
-            *(*q, *k, *v, *results, scale, heads, repeats, width, first, stop),
-            *(window - 1 if window else stop, 0 if causal else stop, blocks, parts),
+        commands = attending(
+            key_heads * blocks * parts,
+            *(*q, *stored, y, sinks, space, scale, key_heads, repeats, width, first, stop),
+            *(behind, 0 if causal else stop, blocks, parts),
         )
         if parts > 1:
-            commands += combine((dim, sinks != 0), heads, *results, heads, repeats, width, parts)
+            commands += combining(key_heads, y, sinks, space, key_heads, repeats, width, parts)
         return commands
+
+    return over

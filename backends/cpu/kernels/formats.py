@@ -48,6 +48,24 @@ class Format(NamedTuple):
         """Whether `decode` gives even and odd elements, where that is cheaper than two halves."""
         return bool(self.group) or self.dtype == "bfloat16"
 
+    def size(self, count: int) -> int:
+        """The bytes of a row of `count` elements, which is padded to whole groups."""
+        return (count + -count % (self.group or 1)) * self.bits // 8
+
+    def vector(self, arrays: list[Value], row: Value, dim: int, at: Value, count: int) -> Value:
+        """`count` elements from `at` on, padded with zeros, of a row of `dim` in [data, scales,
+        biases]. Bits must divide a byte."""
+        c, bits = row.code, self.bits
+        source = arrays[0] + row * self.size(dim)
+        if not self.group:
+            return load(source + at * (bits // 8), self.dtype, count).resize(c.lanes)
+        raw, starts = (source + at * bits // 8).load("i8", c.lanes * bits // 8), range(c.lanes)
+        levels = raw.shuffle(i * bits // 8 for i in starts).cast("zext", "i32")
+        levels = levels >> c.vector([i * bits % 8 for i in starts], "i32") & (1 << bits) - 1
+        group = (row * -(-dim // self.group) + at // self.group) * SIZES[self.dtype]
+        scaling = (_broadcast(array + group, self.dtype) for array in arrays[1:])
+        return levels.cast("sitofp", "float").fma(*scaling).resize(count).resize(c.lanes)
+
     def scaling(self, scales: Value, biases: Value, element: Value) -> list[Value]:
         """What `decode` needs to know of the group that holds `element`."""
         if not self.group:

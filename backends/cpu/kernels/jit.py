@@ -18,7 +18,7 @@ import xxhash
 from mlx_driver.backends.cpu.kernels.ir import Code, Target
 from mlx_driver.utils.paths import cache_folder
 
-HEADER = 24  # A command starts with its kernel's address, its task count and its own size.
+HEADER = 24  # A command starts with its kernel's address, its own size and its task count.
 _KINDS = {"p": "ptr", "i": "i64", "f": "double"}
 _lock = threading.Lock()
 
@@ -135,7 +135,11 @@ class Kernel:
     def __call__(self, variant: tuple[Any, ...], tasks: int, *arguments: float) -> bytes:
         """A command for `pool.run`. Commands concatenate."""
         address = self._addresses.get(variant) or self.address(variant)
-        return self._layout.pack(address, tasks, self._layout.size, *arguments)
+        return self._layout.pack(address, self._layout.size, tasks, *arguments)
+
+    def bound(self, variant: tuple[Any, ...]) -> Callable[..., bytes]:
+        """The same, quicker, for making many commands of one variant."""
+        return functools.partial(self._layout.pack, self.address(variant), self._layout.size)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., None]], Kernel]:

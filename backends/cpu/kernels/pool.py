@@ -107,7 +107,7 @@ def dispatch(c: Code) -> None:
     top = c.label()
     command = at.get()
     with c.when(command.load("i64") > 0, then=top):
-        tasks = (command + 8).load("i64")
+        tasks = (command + 16).load("i64")
         with c.when(tasks.equals(1)):
             _execute(c, command, c.constant(0))
         with c.when(tasks > 1):
@@ -126,7 +126,7 @@ def dispatch(c: Code) -> None:
             again = c.label()
             with c.when(_read(state + UNFINISHED) > 0, then=again):
                 _wait(c, waited)
-        at.set(command + (command + 16).load("i64"))
+        at.set(command + (command + 8).load("i64"))
 
 
 def _permanent(size: int) -> int:

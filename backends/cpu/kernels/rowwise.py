@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-from mlx_driver.backends.cpu.kernels.formats import SIZES, load, store
 from mlx_driver.backends.cpu.kernels.ir import Code, Value, Variable
 from mlx_driver.backends.cpu.kernels.jit import kernel
 
@@ -190,8 +189,6 @@ def rotate(
 @kernel("piipiiiiii")
 def copy(
     c: Code,
-    source_type: str,
-    target_type: str,
     x: Value,
     x_outer: Value,
     x_inner: Value,
@@ -208,5 +205,4 @@ def copy(
         source = x + row // inner * x_outer + row % inner * x_inner
         out = y + row // inner * y_outer + row % inner * y_inner
         for i, mask in c.across(width):
-            value = load(source + i * SIZES[source_type], source_type, c.lanes, mask)
-            store(out + i * SIZES[target_type], value, target_type, mask)
+            (out + i * 4).store((source + i * 4).load("float", c.lanes, mask), mask)
