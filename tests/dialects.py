@@ -88,7 +88,8 @@ class Model:
         added = _TOKEN.findall(call) + _MORE_TOKENS.get(family, [])
         self.tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
         self.controls = self.tokenizer.get_added_tokens_decoder()
-        template = "{{ tools }}" + call if family else "{{ messages }}"
+        thinking = "" if family == "kimi_k3" else "</think>"
+        template = "{{ tools }}" + thinking + call if family else "{{ messages }}"
         self.dialect = Dialect.detect(template, [t.content for t in self.controls.values()], {})
         self.eos_ids = eos_ids
         self.width = self.tokenizer.get_vocab_size() + 5

@@ -128,6 +128,10 @@ def test_a_model_may_think_before_a_constrained_answer(family, spelled):
     assert answer in ('{"ok": true}', '{"ok": false}')
 
 
+def test_a_model_whose_template_never_thinks_answers_at_once():
+    assert model(None).plan(response_format=FLAG).constraint.start() == list(b'{"ok": ')
+
+
 def test_a_model_may_skip_thinking():
     assert allowed(TINY.plan(response_format=FLAG).constraint) == {*TINY.encode("{<think>")}
 
@@ -200,6 +204,11 @@ def _refused(schema):
         (_refused({"oneOf": [record({"a": {}}), record({"b": {}})]}), "unsupported", "oneOf"),
         (_refused({"type": "string", "pattern": "a(?=b)"}), "unsupported", "look-"),
         (_refused({"const": 2**63 + 1}), "unsupported", "2^53"),
+        (
+            _refused({"properties": dict.fromkeys(map(str, range(1001)), True)}),
+            "limit_exceeded",
+            "optional",
+        ),
         (_refused({"minProperties": 2}), "unsupported", "minProperties"),
         (_refused({"const": "a" * LIMITS.schema_bytes}), "limit_exceeded", "schema_bytes"),
         ({"response_format": {"type": "json_schema"}}, "invalid_request", "needs a schema"),
@@ -328,6 +337,24 @@ def test_with_tools_and_a_format_the_reply_is_a_call_or_the_answer(family):
         follow(constraint, tiny.encode(reply))
         assert constraint.complete
         assert parse(plan, reply) == [expected]
+
+
+@pytest.mark.parametrize("primer", ["", "Sure. <tool_call>"])
+def test_an_untaught_model_is_free_until_it_opens_a_call(primer):
+    tiny = model(None)
+    plan = tiny.plan([WEATHER], primer=primer)
+    for token in tiny.encode("Sure. <tool_call>".removeprefix(primer)):
+        assert plan.constraint.allowed() is None
+        plan.constraint.consume(token)
+    rest = tiny.decode(tiny.walk(plan.constraint, 0))
+    text, (_, arguments) = parse(plan, "Sure. <tool_call>", rest)
+    assert text == ("text", "Sure. ")
+    jsonschema.validate(arguments, TOOLS["weather"])
+
+
+def test_auto_does_not_refuse_a_tool_whose_schema_cannot_be_enforced():
+    tool = {"name": "f", "parameters": record({"a": {"type": "array", "uniqueItems": True}})}
+    assert model(None).plan([tool]).constraint is None
 
 
 def test_tool_choice_none_keeps_the_model_from_opening_a_call():

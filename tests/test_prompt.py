@@ -177,7 +177,7 @@ def test_an_image_part_becomes_the_placeholder_or_an_error(model):
         ("chatml", '"arguments": {"q": "é"}}'),
         ("thinker", "<tool_call>find<q>é</tool_call>"),
         ("instruct", '[TOOL_CALLS]find{"q": "é"}</s>'),
-        ("parts_only", 'Assistant: {"name": "find", "arguments": {"q": "é"}}<|im_end|>'),
+        ("parts_only", '<tool_call>\n{"name": "find", "arguments": {"q": "é"}}\n</tool_call>'),
     ],
 )
 def test_call_arguments_are_rendered_once(model, template, expected, arguments):

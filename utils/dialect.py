@@ -117,6 +117,8 @@ class Dialect:
     knows_tools: bool
     # What opens and closes a thinking block. Harmony has channels instead.
     thinking: tuple[str, str] | None
+    # Models that never think often share a vocabulary with ones that do. Their templates differ.
+    reasons: bool
     # Markers around the answer that are no part of it: opening it, then closing it.
     wrappers: tuple[str, ...]
     # What system and assistant text may carry. None starts or ends a turn.
@@ -154,8 +156,8 @@ class Dialect:
         declared = declared if isinstance(declared, str) else None
         xtml = all(token in added_tokens for token in _XTML)
         own = _BY_NAME.get(declared or "") or _find_family(template, added_tokens, xtml)
-        knows_tools = own is not None and _READS_TOOLS.search(template) is not None
-        family = own if own and (knows_tools or own is HARMONY) else JSON_TOOLS
+        knows_tools = own is HARMONY or bool(own and _READS_TOOLS.search(template))
+        family = own if own and knows_tools else JSON_TOOLS
         thinking = _find_thinking(template, added_tokens, xtml)
 
         markers = {*(thinking or ())}
@@ -167,6 +169,7 @@ class Dialect:
             family,
             knows_tools,
             thinking,
+            family is HARMONY or xtml or any(marker in template for marker in thinking or ()),
             _XTML_WRAPPERS if xtml else (),
             frozenset(markers - {""}),
             _host_format(template, own, declared),

@@ -14,6 +14,7 @@ from mlx_driver.backends.grammar.schema import DEFINITIONS, Schema, enforceable,
 from mlx_driver.backends.tool_parsers import sendable
 from mlx_driver.utils.dialect import CONSTRAIN, MESSAGE, Dialect
 from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.limits import LIMITS
 from mlx_driver.utils.markup import Call
 
 
@@ -190,5 +191,8 @@ def _separable(schema: Schema) -> bool:
         and schema.get("additionalProperties", False) is False
         and all(isinstance(key, str) and key in properties for key in required)
         and all(_SIMPLE_NAME.fullmatch(k) and isinstance(v, dict) for k, v in properties.items())
+        # Each parameter gets its own copy of the definitions.
+        and len(properties) * len(json.dumps([schema.get(key) for key in DEFINITIONS]))
+        <= LIMITS.schema_bytes
         and all(str(node["$ref"]).startswith(_DEFINED) for node in walk(schema) if "$ref" in node)
     )

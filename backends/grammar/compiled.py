@@ -1,6 +1,8 @@
 """A compiled grammar, shared by every reply that follows it."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,15 +20,33 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _UNSUPPORTED = re.compile(r"Unimplemented|not supported|too (big|large|many|complex)|fuel", re.I)
-# Lines of an error that quote the generated grammar or point into it.
-_EXCERPT = re.compile(r"\s*(\d+ \||\^+\s*$|<non-verbose/>|$)")
+# The parts of an error that speak of the generated grammar or of llguidance's own options.
+_NOISE = re.compile(
+    r"^\s*(\d+ \|.*|\^+\s*|<non-verbose/>)$|<backtrace>(?s:.*)|Enable 'coerce_one_of'.*"
+    r"|at \d+\(\d+\): (failed to compile JSON schema:|(?=invalid regex))",
+    re.MULTILINE,
+)
 
 
 def complaint(matcher: "LLMatcher") -> str:
     """The matcher's error on one line."""
-    lines = (line.strip() for line in matcher.get_error().splitlines() if not _EXCERPT.match(line))
-    text = " ".join(lines)
+    text = " ".join(_NOISE.sub("", matcher.get_error()).split())
     return text if len(text) <= 300 else f"{text[:150]} ... {text[-150:]}"
+
+
+def _compile(vocabulary: Vocabulary, source: str) -> "LLMatcher":
+    """The compiler recurses along chains of references, and a stack overflow ends the process."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    tokenizer, limits = vocabulary.guidance, LLParserLimits(verbose_errors=False)
+    with ThreadPoolExecutor(1) as pool:
+        # A MiB for each KiB of source. Only the pages that are used take memory.
+        usual = threading.stack_size((16 + min(len(source) >> 10, 1024)) << 20)
+        try:
+            compiled = pool.submit(LLMatcher, tokenizer, source, log_level=0, limits=limits)
+        finally:
+            threading.stack_size(usual)
+        return compiled.result()
 
 
 class Grammar:
@@ -40,8 +60,6 @@ class Grammar:
         functions: Functions,
         any_layout: bool,
     ) -> None:
-        from llguidance import LLMatcher, LLParserLimits
-
         has_args = "[ARGS]" in vocabulary.controls
         self._calls = [
             CallSyntax(dialect, name, function["parameters"], has_args)
@@ -60,8 +78,7 @@ class Grammar:
         self.permitted: Mask = vocabulary.is_text.copy()
         self.permitted[np.fromiter(lark.control_ids, int)] = True
 
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(vocabulary.guidance, source, log_level=0, limits=limits)
+        self._matcher = _compile(vocabulary, source)
         # Some faults only show at the first step.
         probe = self.matcher()
         probe.compute_bitmask()
@@ -76,7 +93,7 @@ class Grammar:
         # Text cannot be told from markup that it spells, so such an answer has no reasoning.
         block = dialect.block
         opener = vocabulary(block.start.encode()) if block else []
-        self.thinks = self.matcher().validate_tokens(opener) < len(opener)
+        self.may_think = self.matcher().validate_tokens(opener) < len(opener)
 
     def matcher(self) -> "LLMatcher":
         return self._matcher.deep_copy()

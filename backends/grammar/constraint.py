@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+# More than any marker's length.
+_RECENT_BYTES = 64
+
+
 @dataclass(frozen=True)
 class Rules:
     vocabulary: Vocabulary
@@ -29,13 +33,16 @@ class Rules:
     # How many tokens of reasoning the reply may spend.
     budget: int | None
     # Without a grammar: tokens that the reply may not use.
-    banned: tuple[int, ...]
+    banned: tuple[int, ...] = ()
+    # Without a grammar: a marker, and the grammar that takes over where the reply writes it.
+    trigger: tuple[str, Grammar] | None = None
 
 
 class Constraint:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._vocabulary = rules.vocabulary
+        self._grammar = rules.grammar
         self._banned = rules.banned
         self._thinking = False
         self._spent = 0
@@ -53,10 +60,12 @@ class Constraint:
 
     def prime(self, text: str) -> bool:
         """Take `text` as the start of the reply. False if the grammar cannot continue it."""
-        block, grammar = self._rules.block, self._rules.grammar
+        block, grammar = self._rules.block, self._grammar
         if grammar is None:
             if block and text.rfind(block.start) > text.rfind(block.end):
-                self._think(text)
+                self._think("")
+            else:
+                self._bind_at_trigger(text.encode())
             return True
         if block and text.startswith(block.start):
             thought, closed, text = text.removeprefix(block.start).partition(block.end)
@@ -83,7 +92,7 @@ class Constraint:
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next; None when any may."""
-        vocabulary, grammar = self._vocabulary, self._rules.grammar
+        vocabulary, grammar = self._vocabulary, self._grammar
         if self._queue:
             mask = np.zeros(vocabulary.width, np.bool_)
             mask[self._queue[0]] = True
@@ -142,6 +151,12 @@ class Constraint:
             self._matcher.consume_token(token)
             self._check(self._matcher)
 
+    def guess(self) -> list[int]:
+        """A draft of text that is certain, but not forced because a longer token may cover it."""
+        matcher = self._answering()
+        text = matcher.compute_ff_bytes() if matcher else b""
+        return self._vocabulary(text) if text.isascii() else []
+
     def viable(self, draft: list[int]) -> int:
         """How many of the first tokens of `draft` could be accepted."""
         if self._answering():
@@ -172,7 +187,7 @@ class Constraint:
         return token not in self._excluded()
 
     def _viable_answer(self, draft: list[int]) -> int:
-        vocabulary, grammar = self._vocabulary, self._rules.grammar
+        vocabulary, grammar = self._vocabulary, self._grammar
         assert self._matcher and grammar
         tokens = []
         for token in draft:
@@ -188,7 +203,7 @@ class Constraint:
     def _excluded(self) -> list[int]:
         """What may not come next where no matcher applies."""
         block = self._rules.block
-        if not (self._rules.grammar and block):
+        if not (self._grammar and block):
             return list(self._banned)
         # The answer is still owed, and must begin on a token of its own.
         excluded = list(self._vocabulary.eos_ids)
@@ -199,24 +214,36 @@ class Constraint:
         return excluded
 
     def _watch(self, token: int) -> None:
-        """Follow free text into and out of thinking."""
-        block, grammar = self._rules.block, self._rules.grammar
-        if block is None:
-            return
-        marker = (block.end if self._thinking else block.start).encode()
+        """Follow free text into and out of thinking, and up to the trigger."""
+        block = self._rules.block
         text = self._recent + self._vocabulary.tokens[token]
-        self._recent = text[-len(marker) :]
-        if marker not in text:
-            self._spent += self._thinking
-            self._mind_budget()
-        elif not self._thinking:
+        self._recent = text[-_RECENT_BYTES:]
+        if block and self._thinking:
+            if block.end.encode() in text:
+                self._stop_thinking(block.gap if self._grammar else "")
+            else:
+                self._spent += 1
+                self._mind_budget()
+        elif block and block.start.encode() in text:
             self._think("")
         else:
-            self._stop_thinking(block.gap if grammar else "")
+            self._bind_at_trigger(text)
+
+    def _bind_at_trigger(self, text: bytes) -> None:
+        if self._rules.trigger is None:
+            return
+        marker, grammar = self._rules.trigger
+        _, found, rest = text.rpartition(marker.encode())
+        if found:
+            # Text that is already past the marker may not fit, and then the reply stays free.
+            self._recent, matcher = b"", grammar.matcher()
+            tokens = self._vocabulary.spell(marker + rest.decode(errors="replace"))
+            if matcher.try_consume_tokens(tokens) == len(tokens):
+                self._grammar, self._matcher = grammar, matcher
 
     def _think(self, thought: str) -> None:
         self._thinking, self._matcher, self._opener = True, None, []
-        self._recent = thought.encode()[-64:] if self._rules.grammar else b""
+        self._recent = thought.encode()[-_RECENT_BYTES:]
         self._mind_budget()
 
     def _mind_budget(self) -> None:
@@ -231,7 +258,7 @@ class Constraint:
     def _stop_thinking(self, markup: str) -> None:
         self._thinking, self._recent = False, b""
         self._queue = self._vocabulary.spell(markup)
-        self._matcher = self._rules.grammar.matcher() if self._rules.grammar else None
+        self._matcher = self._grammar.matcher() if self._grammar else None
 
     @staticmethod
     def _check(matcher: "LLMatcher") -> None:

@@ -69,7 +69,7 @@ class Lark:
                     raise DriverError("json_schema needs a schema")
                 return self.json(enforceable(nested.schema if nested else schema or schema == {}))
             case RegexFormat(pattern=pattern):
-                return self.terminal(f"/(?:){regex_to_lark(pattern, 'dw')}/")
+                return self.terminal(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else quote(""))
             case LarkFormat(grammar=grammar):
                 if any(found[1] for found in _TOKEN_REFERENCE.finditer(grammar)):
                     raise DriverError("a grammar cannot name tokens; quote the text instead")

@@ -61,7 +61,7 @@ class Planner:
 
     def instructions(self, options: Options, tools: list[Tool]) -> str | None:
         """System text that stands in for a template's description of the tools."""
-        if self._dialect.knows_tools or self._dialect.harmony:
+        if self._dialect.knows_tools:
             return None
         functions = _callable(options, tools)
         if not functions:
@@ -89,12 +89,23 @@ class Planner:
 
         constraint = None
         call_token = self._controls.get(dialect.call_start) if tools and not functions else None
-        if budget is not None or call_token is not None:
+        trigger = self._trigger(functions)
+        if budget is not None or call_token is not None or trigger:
             banned = () if call_token is None else (call_token,)
-            constraint = Constraint(Rules(self._vocabulary(), None, dialect.block, budget, banned))
+            rules = Rules(self._vocabulary(), None, dialect.block, budget, banned, trigger)
+            constraint = Constraint(rules)
             constraint.prime(lead + primer)
         reader = partial(read_calls, dialect, functions) if functions else None
         return Plan(constraint, partial(MarkupParser, dialect, reader, lead=lead))
+
+    def _trigger(self, functions: Functions) -> tuple[str, Grammar] | None:
+        """A model that knows calls only from `instructions` is held to them once it opens one."""
+        if not functions or self._dialect.knows_tools:
+            return None
+        try:
+            return self._dialect.call_start, self._grammar(None, functions, False)
+        except DriverError:
+            return None  # tool_choice "auto" promises nothing of the arguments, so it refuses none.
 
     def _bound(
         self,
@@ -104,12 +115,12 @@ class Planner:
         lead: str,
         primer: str,
     ) -> Plan:
-        dialect = self._dialect
+        dialect, block = self._dialect, self._dialect.block
+        begun = block is not None and (lead + primer).startswith(block.start)
         for any_layout in (False, True):
             grammar = self._grammar(answer, functions, any_layout)
-            block = dialect.block
-            thinks = grammar.thinks or (block is not None and lead.startswith(block.start))
-            rules = Rules(self._vocabulary(), grammar, block if thinks else None, budget, ())
+            thinks = begun or (grammar.may_think and (dialect.reasons or budget is not None))
+            rules = Rules(self._vocabulary(), grammar, block if thinks else None, budget)
             constraint = Constraint(rules)
             if constraint.prime(lead + primer):
                 reader = grammar.read_calls if functions else None

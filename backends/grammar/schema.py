@@ -26,6 +26,8 @@ _FORMATS = (
     *("date-time", "time", "date", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
+# Compiling an object takes time in the square of its optional properties.
+_MOST_OPTIONAL = 1000
 # llguidance holds numbers as doubles.
 _EXACT = 2**53 - 1
 _BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
@@ -94,6 +96,9 @@ def _simplify(node: Schema) -> None:
         node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
     least, required = node.get("minProperties"), node.get("required")
     named = len(required) if isinstance(required, list) else 0
+    if len(_properties(node)) - named > _MOST_OPTIONAL:
+        message = f"an object has more than {_MOST_OPTIONAL} optional properties"
+        raise DriverError(message, "limit_exceeded")
     if isinstance(least, int) and least > named + 1:
         # A grammar cannot keep the model from repeating a key, which then counts once.
         raise DriverError("minProperties cannot be enforced past one unnamed key", "unsupported")
@@ -225,7 +230,7 @@ def _intersects(node: Schema) -> bool:
     return (
         len(shaping) + bool(shaped) + bool(constant) > 1
         or (isinstance(parts, list) and len(parts) > 1)
-        or ("patternProperties" in node and bool(node.keys() & {"properties"}))
+        or node.keys() >= {"properties", "patternProperties"}
     )
 
 

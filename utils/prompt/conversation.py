@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from mlx_driver.utils.dialect import JSON_TOOLS
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.prompt.escape import Escaper
 from mlx_driver.utils.prompt.habits import Habits, tag, tags_in
@@ -112,9 +113,11 @@ class Conversation:
             for p in parts_of(message)
         ]
         if message.tool_calls and not self._habits.calls:
-            lines = [_call_as_text(call.function) for call in message.tool_calls]
+            # In the syntax that such a model is told to use, and that its replies are parsed in.
+            calls = (self._escaper.data(_call_as_text(c.function)) for c in message.tool_calls)
+            lines = [f"{JSON_TOOLS.start}\n{call}\n{JSON_TOOLS.end}" for call in calls]
             text = "\n".join(["", *lines] if message.content else lines)
-            parts.append({"type": "text", "text": self._escaper.data(text)})
+            parts.append({"type": "text", "text": text})
         image = any(part["type"] == "image" for part in parts)
         listed = bool(parts) and isinstance(message.content, list)
         if listed and self._habits.keeps_parts(role, image=image):
