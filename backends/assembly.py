@@ -20,16 +20,18 @@ from mlx_driver.backends.engine.drafter import Drafter
 from mlx_driver.backends.engine.drafts import Drafts
 from mlx_driver.backends.engine.loop import Engine
 from mlx_driver.backends.engine.reuse import Reuse
-from mlx_driver.backends.loading import load_text_model, select_device
+from mlx_driver.backends.loading import Prepare, load_text_model, select_device
 from mlx_driver.backends.memory import Memory
 from mlx_driver.backends.mlx_lm import TextBackend
 from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
+from mlx_driver.backends.sharding.leader import lead
+from mlx_driver.backends.sharding.team import Team
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
 
 
-def _ops(model: nn.Module, settings: Settings) -> Ops:
+def choose_ops(model: nn.Module, settings: Settings) -> Ops:
     if settings.stock_ops or sys.platform != "linux" or mx.default_device() != mx.cpu:
         return Ops()
     from mlx_driver.backends.cpu import accelerate
@@ -37,26 +39,39 @@ def _ops(model: nn.Module, settings: Settings) -> Ops:
     return accelerate(model)
 
 
-def _text_backend(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> Backend:
-    return TextBackend(load_text_model(checkpoint, settings, tokenizer_size=tokenizer_size))
+def _text_backend(
+    checkpoint: Checkpoint, settings: Settings, tokenizer_size: int, prepare: Prepare | None = None
+) -> Backend:
+    model = load_text_model(checkpoint, settings, tokenizer_size=tokenizer_size, prepare=prepare)
+    return TextBackend(model)
 
 
 @contextmanager
 def assemble(
-    settings: Settings, checkpoint: Checkpoint, drafter: Checkpoint | None, tokenizer_size: int
+    settings: Settings,
+    checkpoint: Checkpoint,
+    drafter: Checkpoint | None,
+    tokenizer_size: int,
+    team: Team | None = None,
 ) -> Iterator[Engine]:
     """Enter this on the thread that will run the engine. Leaving it finishes the cache writes."""
     select_device(settings)
-    backends = [_text_backend(checkpoint, settings, tokenizer_size)]
+    backends = [_text_backend(checkpoint, settings, tokenizer_size, team.split if team else None)]
     if drafter:
         backends.append(_text_backend(drafter, replace(settings, adapter=None), tokenizer_size))
-    memory = Memory([backend.model for backend in backends], settings.memory)
+    memory = Memory(
+        [backend.model for backend in backends], settings.memory, team.sharers if team else 1
+    )
+    ops = choose_ops(backends[0].model, settings)
+    if team:
+        runner = lead(team, backends[0], ops, checkpoint, settings, memory)
+    else:
+        runner = Runner(backends[0], ops, settings.kv_bits)
     budget = memory.free // 4 if settings.cache_memory is None else settings.cache_memory
-    runner = Runner(backends[0], _ops(backends[0].model, settings), settings.kv_bits)
 
     drafting = None
     if drafter:
-        small = Runner(backends[1], _ops(backends[1].model, settings))
+        small = Runner(backends[1], choose_ops(backends[1].model, settings))
         sizes = [each.state_bytes(4096) for each in (small, runner)]
         share = budget * sizes[0] // sum(sizes)
         budget -= share

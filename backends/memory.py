@@ -29,10 +29,11 @@ def _usable() -> int:
 
 
 class Memory:
-    def __init__(self, models: Iterable[nn.Module], limit: int | None) -> None:
+    def __init__(self, models: Iterable[nn.Module], limit: int | None, sharers: int = 1) -> None:
+        """`sharers` processes divide the machine, and `limit`, between them."""
         parameters = [model.parameters() for model in models]
         self.weights: int = tree_reduce(lambda total, x: total + x.nbytes, parameters, 0)
-        self.limit = limit or _usable()
+        self.limit = (limit or _usable()) // sharers
         # Weights past the recommended size still run, so a short request must still be let in.
         self.free = max(self.limit - self.weights, 0 if limit else self.limit // 16)
         self._on_gpu = mx.default_device() == mx.gpu

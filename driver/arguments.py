@@ -37,6 +37,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stock-ops", action="store_true", help="on a Linux CPU, use MLX's own slow operations")
     add("--drafter", metavar="MODEL", help="a smaller model that proposes tokens")
     add("--draft-block-size", type=positive, metavar="N", help="tokens per draft (default: adapts)")
+    add = parser.add_argument_group("sharding").add_mutually_exclusive_group().add_argument
+    add("--shards", type=positive, metavar="N", help="split the model over N local processes")
+    add("--hostfile", type=Path, metavar="FILE", help="split it over the hosts in an MLX hostfile")
     add = parser.add_argument_group("memory and caches (sizes as in 512M or 2GiB)").add_argument
     add("--memory", type=size, metavar="SIZE", help="for weights, running requests and caches")
     add("--kv-bits", type=int, choices=[8, 4], help="quantise keys and values")

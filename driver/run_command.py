@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TextIO
 
 from mlx_driver.arguments import add_model_arguments, settings_from
@@ -74,7 +74,7 @@ class _Terminal:
         handle(self._session, decoding.decode(request), reply)
         while True:
             try:
-                event = reply.events.get()
+                event = reply.events.get(timeout=0.1)
                 if isinstance(event, Text | Reasoning) and streams:
                     print(
                         event.text,
@@ -82,6 +82,10 @@ class _Terminal:
                         file=self._out if isinstance(event, Text) else sys.stderr,
                         flush=True,
                     )
+            except Empty:
+                if self._session.failure:
+                    raise self._session.failure from None
+                continue
             except KeyboardInterrupt:
                 if reply.cancelled or not self._session.loaded:
                     raise
@@ -122,6 +126,8 @@ class _Terminal:
                 if line.strip():
                     self.answer(line.rstrip("\r\n"))
             except DriverError as error:
+                if self._session.failure:
+                    raise
                 log.note(str(error))
 
 

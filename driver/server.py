@@ -48,7 +48,7 @@ class Server:
         _spawn(self._read)
         model = self._session.start()
         while model.is_alive() and writer.is_alive():
-            if self._signal or self._stdio.output_closed():
+            if self._signal or self._session.failure or self._stdio.output_closed():
                 break
             model.join(TICK)
 
@@ -56,7 +56,7 @@ class Server:
         if model.is_alive():
             self._leaving = True
             for channel in self._outbox.channels():
-                channel.cancelled = True
+                channel.cancelled |= not self._session.failure
             self._session.close()
             if self._session.loaded:
                 model.join(GRACE)

@@ -3,6 +3,7 @@
 import os
 import select
 import sys
+from typing import BinaryIO
 
 
 class Stdio:
@@ -18,6 +19,10 @@ class Stdio:
         sys.stdout = sys.stderr
         self.typed = os.isatty(self._input)
         self.shown = os.isatty(self._output)
+
+    def files(self) -> tuple[BinaryIO, BinaryIO]:
+        """The input and the output, for a process whose pipes block."""
+        return os.fdopen(self._input, "rb"), os.fdopen(self._output, "wb")
 
     def read(self) -> bytes:
         """Some bytes, or none at the end of the input."""

@@ -102,16 +102,24 @@ class Session:
             drafter = self._find_drafter(settings.drafter) if settings.drafter else None
             self._announce(Progress("load", 1, 2))
             from mlx_driver.backends.assembly import assemble  # MLX is imported on this thread.
+            from mlx_driver.backends.sharding.team import team_for
 
-            with assemble(
-                settings, language.checkpoint, drafter, language.vocabulary.size
-            ) as engine:
+            checkpoint, size = language.checkpoint, language.vocabulary.size
+            with (
+                team_for(settings, checkpoint, size, self._fail) as team,
+                assemble(settings, checkpoint, drafter, size, team) as engine,
+            ):
                 self._announce(Progress("load", 2, 2))
                 self._announce(Result({}))
                 engine.run(self.inbox)
         except Exception as error:
-            code: Code = "internal" if self.loaded else "load_failed"
-            self.failure = DriverError(error_event(error).error, code)
-            if not self._language.done():
-                self._language.set_exception(self.failure)
-            self._announce(error_event(self.failure))
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """End the session, from any thread. The first cause stands."""
+        code: Code = "internal" if self.loaded else "load_failed"
+        self.failure = self.failure or DriverError(error_event(error).error, code)
+        if not self._language.done():
+            self._language.set_exception(self.failure)
+        self._announce(error_event(self.failure))
+        self.close()

@@ -1,0 +1,45 @@
+"""Joins this process to MLX's ring. A port is open only until its one neighbour has connected."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+
+import mlx.core as mx
+
+from mlx_driver.backends.sharding import ring_timer
+from mlx_driver.utils.model_files import failing_as
+
+_HEAD_START = 0.1  # The last rank connects first, and a refusal costs it a whole second.
+
+
+def free_addresses(ips: list[str]) -> list[str]:
+    addresses = []
+    with ExitStack() as held:
+        for ip in ips:
+            probe = held.enter_context(socket.socket())
+            with failing_as(f"cannot listen on {ip}"):
+                probe.bind((ip, 0))
+            addresses.append(f"{ip}:{probe.getsockname()[1]}")
+    return addresses
+
+
+def join(rank: int, addresses: list[list[str]]) -> mx.distributed.Group:
+    command = [sys.executable, "-I", "-S", ring_timer.__file__, *addresses[rank]]
+    with (
+        failing_as(f"rank {rank} cannot join the ring"),
+        tempfile.NamedTemporaryFile("w") as file,
+    ):
+        json.dump(addresses, file)
+        file.flush()
+        os.environ.update(MLX_RANK=str(rank), MLX_HOSTFILE=file.name)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as timer:
+            time.sleep(_HEAD_START if rank == len(addresses) - 1 else 0)
+            group = mx.distributed.init(strict=True, backend="ring")
+        if timer.returncode:
+            raise TimeoutError(f"no neighbour connected in {ring_timer.PATIENCE} seconds")
+    return group
