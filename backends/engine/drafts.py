@@ -79,6 +79,8 @@ class Drafts:
             row.draft = drafted.get(sequence, row.draft)
             if sequence.constraint and row.draft:
                 row.draft = row.draft[: sequence.constraint.viable(row.draft)]
+            if sequence.constraint and sequence.job.options.speculate and not row.draft:
+                row.draft = sequence.constraint.guess()[: self._room(sequence)]
             if row.draft:
                 self._replaying[sequence] = sequence.state.length
 
