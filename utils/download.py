@@ -1,6 +1,8 @@
 """Models from the Hugging Face hub. One that is cached whole is used without the network."""
 
+import glob
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -117,12 +119,17 @@ def download(repo: str, revision: str, subfolder: PurePosixPath, progress: Progr
     """Fetch the files that the cache lacks, and return the model's folder."""
     import huggingface_hub as hub
 
+    # Its one warning, that no file matched, would come before our own error.
+    logging.getLogger(hub.snapshot_download.__module__).setLevel(logging.ERROR)
     _remove_abandoned(repo)
     with failing_as(f"{repo} is not a folder here, and the Hugging Face hub did not supply it"):
-        # With no pattern to match, this only resolves the revision and caches its file listing.
+        # This also resolves the revision, and caches the listing that `cached` checks against.
         snapshot = Path(
             hub.snapshot_download(
-                repo, revision=revision, allow_patterns=[], tqdm_class=_bar(lambda _: None)
+                repo,
+                revision=revision,
+                allow_patterns=glob.escape(str(subfolder / "config.json")),
+                tqdm_class=_bar(lambda _: None),
             )
         )
         tree = hub.get_cached_repo_tree(repo, revision=snapshot.name)

@@ -15,7 +15,7 @@ from mlx_driver.backends.cache.prefix import Checkpoint, Span
 
 def _tensor(name: str, array: mx.array, part: slice | None = None) -> tuple[Tensor, Bytes]:
     # numpy has no bfloat16, so the elements are handled as opaque bytes.
-    view = memoryview(array)
+    view = memoryview(array)  # type: ignore[arg-type]
     data = np.frombuffer(view if view.c_contiguous else view.tobytes(), f"V{array.itemsize}")
     data = data.reshape(array.shape) if part is None else data.reshape(array.shape)[:, :, part]
     dtype = str(array.dtype).rpartition(".")[2]

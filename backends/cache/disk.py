@@ -203,9 +203,10 @@ class DiskTier:
             link = next(self._walk(paths, damage, length), None)
             if link is None:
                 content = next(blocks.span_contents(prefix.spans, length, len(prefix.keys)), None)
-                if not (content and content.start == length and self._add(paths, content, room)):
+                if content and content.start == length:
+                    self._add(paths, content, room)
+                if (link := next(self._walk(paths, damage, length), None)) is None:
                     break
-                link = _Link(paths.of("span", length), length, content.stop)
             room -= _mark_used(link.path, link.start, now)
             length = link.stop
             for position in sorted(at for at in saved if link.start < at <= link.stop):
@@ -214,12 +215,10 @@ class DiskTier:
                     self._add(paths, blocks.checkpoint_content(position, saved[position]), room)
                 room -= _mark_used(path, position, now)
 
-    def _add(self, paths: _Paths, content: Content, room: int) -> bool:
+    def _add(self, paths: _Paths, content: Content, room: int) -> None:
         path = paths.of(content.kind, content.start)
         keys = paths.keys[content.start : content.stop].tolist()
         size = on_disk(format.size_bound(keys, content))
-        if size > room:
-            return False
-        with self._folder.adding(path, size, self._limit) as file:
-            format.write(file, self._fingerprint(), path.name, keys, [content])
-        return True
+        if size <= room:
+            with suppress(FileExistsError), self._folder.adding(path, size, self._limit) as file:
+                format.write(file, self._fingerprint(), path.name, keys, [content])

@@ -72,10 +72,11 @@ class Folder:
 
     @contextmanager
     def adding(self, path: Path, size: int, limit: int) -> Iterator[BufferedWriter]:
-        """Write a file of at most about `size` bytes, first making room for it under `limit`."""
+        """Write a new file of at most `size` bytes, first making room for it under `limit`."""
         with self._locked() as ledger:
-            with suppress(FileNotFoundError):
-                path.unlink()
+            # Another driver's file may end elsewhere, and have files that continue from it.
+            if os.path.lexists(path):
+                raise FileExistsError(path)
             usage = self.usage()
             if usage.nbytes + size > limit:
                 usage = self._evict(after_eviction(limit) - size)

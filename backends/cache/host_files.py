@@ -117,6 +117,7 @@ class HostFiles:
             failure = None
             try:
                 if replaces is None or replaces.is_current():
+                    self.check_target(path)
                     self._save(Path(path), prefix, sidecar, None if base is None else Path(base))
             except DriverError as error:
                 failure = error
@@ -177,7 +178,6 @@ class HostFiles:
     def _save(self, path: Path, prefix: Prefix, sidecar: Sidecar, base: Path | None) -> None:
         if not prefix.spans or prefix.spans[0].start or prefix.spans[-1].stop < len(prefix.keys):
             raise DriverError("a cache file needs the state of every position", "internal")
-        self.check_target(path)
         contents = self._contents(prefix, sidecar.prefix_offsets or [], base)
         # Both are written in full before either is renamed, and the sidecar is renamed last: a
         # host takes its presence to mean that the cache is there.
