@@ -82,7 +82,7 @@ EOS_IDS = frozenset({EOS_ID, PAD_ID})
 class Model:
     """The tiny byte vocabulary with one family's tokens; `None` has a template without tools."""
 
-    def __init__(self, family, tokenizer=None, eos_ids=EOS_IDS):
+    def __init__(self, family, tokenizer=None, eos_ids=EOS_IDS, words=()):
         call = CALLS.get(family, "")
         self.tokenizer = tokenizer or _tokenizer(vision=False)
         added = _TOKEN.findall(call) + _MORE_TOKENS.get(family, [])
@@ -93,7 +93,11 @@ class Model:
         self.dialect = Dialect.detect(template, [t.content for t in self.controls.values()], {})
         self.eos_ids = eos_ids
         self.width = self.tokenizer.get_vocab_size() + 5
-        controls = {token.content: token_id for token_id, token in self.controls.items()}
+        controls = {
+            token.content: token_id
+            for token_id, token in self.controls.items()
+            if token.content not in words
+        }
         self.planner = Planner(self.tokenizer, eos_ids, self.width, self.dialect, controls)
 
     def plan(self, tools=(), prompt="", primer="", **options):

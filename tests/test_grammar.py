@@ -12,6 +12,7 @@ from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.limits import LIMITS
 from tests.dialects import ARGUMENTS, CALLS, EOS_IDS, WEATHER, Model, json_format, model, parse
 from tests.schemas import SCHEMAS, Owner, record
+from tests.tiny_models import _tokenizer
 
 FLAG = json_format(record({"ok": {"type": "boolean"}}))
 NO_THINKING = "<think></think>"
@@ -78,6 +79,27 @@ def test_the_text_between_values_is_forced():
     assert TINY.decode(constraint.advance(ord("t"))) == 'rue, "also": [1, 2]}'
     assert constraint.complete
     assert allowed(constraint) == EOS_IDS
+
+
+def test_text_that_a_longer_token_could_cover_is_guessed_and_not_forced():
+    tokenizer = _tokenizer(vision=False)
+    tokenizer.add_tokens(['"b'])
+    tiny = Model(None, tokenizer, words={'"b'})
+    constraint = tiny.plan(
+        response_format=json_format(record({"a": {"type": "string"}}))
+    ).constraint
+    assert tiny.decode(constraint.start()) == '{"a": '
+    assert tiny.decode(constraint.guess()) == '"'
+
+
+def test_a_token_cannot_close_the_thinking_block_and_go_on():
+    tokenizer = _tokenizer(vision=False)
+    tokenizer.add_tokens([">x"])
+    tiny = Model(None, tokenizer, words={">x"})
+    constraint = tiny.plan(prompt="<think>", response_format=FLAG).constraint
+    assert tokenizer.token_to_id(">x") in allowed(constraint)
+    follow(constraint, b"</think")
+    assert tokenizer.token_to_id(">x") not in allowed(constraint)
 
 
 def test_every_eos_is_allowed_exactly_when_the_answer_may_end():
