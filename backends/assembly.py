@@ -27,6 +27,7 @@ from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
 from mlx_driver.backends.sharding.leader import lead
 from mlx_driver.backends.sharding.team import Team
+from mlx_driver.backends.vision.choice import uses_vlm
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
 
@@ -46,6 +47,12 @@ def _text_backend(
     return TextBackend(model)
 
 
+def _vision_backend(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> Backend:
+    from mlx_driver.backends.mlx_vlm import VisionBackend, load_vision_model
+
+    return VisionBackend(load_vision_model(checkpoint, settings, tokenizer_size))
+
+
 @contextmanager
 def assemble(
     settings: Settings,
@@ -56,7 +63,11 @@ def assemble(
 ) -> Iterator[Engine]:
     """Enter this on the thread that will run the engine. Leaving it finishes the cache writes."""
     select_device(settings)
-    backends = [_text_backend(checkpoint, settings, tokenizer_size, team.split if team else None)]
+    if uses_vlm(checkpoint, settings):
+        backends = [_vision_backend(checkpoint, settings, tokenizer_size)]
+    else:
+        split = team.split if team else None
+        backends = [_text_backend(checkpoint, settings, tokenizer_size, split)]
     if drafter:
         backends.append(_text_backend(drafter, replace(settings, adapter=None), tokenizer_size))
     memory = Memory(

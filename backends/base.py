@@ -19,10 +19,15 @@ class Feed:
     outputs: int  # How many of the last tokens need logits.
     media: Media | None = None
 
+    @property
+    def holds_image(self) -> bool:
+        return self.media is not None and self.media.runs_alone(self.state.length, self.tokens)
+
 
 class Backend(Protocol):
     name: str
     model: nn.Module
+    takes_positions: bool  # Whether it reads them from the feeds, rather than from the caches.
 
     def make_cache(self) -> list[Any]:
         """The model's own empty cache objects, one for each layer."""

@@ -11,6 +11,7 @@ from mlx_driver.backends.libraries import lm_module
 
 class TextBackend:
     name = "mlx-lm"
+    takes_positions = False
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

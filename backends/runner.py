@@ -117,9 +117,7 @@ class Runner:
 
     def _group(self, feed: Feed) -> Any:
         """Feeds with equal keys can share a forward pass."""
-        if not self._batches or (
-            feed.media and feed.media.runs_alone(feed.state.length, feed.tokens)
-        ):
+        if not self._batches or feed.holds_image:
             return id(feed)
         return None if self._packs else (len(feed.tokens), feed.state.length == 0)
 
@@ -148,8 +146,11 @@ class Runner:
             for at in range(end - feed.outputs, end)
         ]
 
+        media = feeds[0].media if feeds[0].holds_image else None
+        handles = self._mode.handles and not (media and media.bidirectional)
+
         def model(tokens: mx.array, before: int | mx.array, after: int | mx.array) -> Any:
-            batch = Batch(ops, widths, before, after, self._mode.handles)
+            batch = Batch(ops, widths, before, after, handles)
             views, each_cell = (View(batch, list(own)) for own in lanes), iter(cells)
             leaves = (next(views if is_lane else each_cell) for is_lane in self._is_lane)
             cache = [_rebuild(layer, leaves) for layer in self._template]
@@ -158,7 +159,7 @@ class Runner:
         logits = None
         if isinstance(feeds[0].tokens, list):
             ids: Any = [token for feed in feeds for token in feed.tokens]
-            if self._packs and not any(feed.media for feed in feeds):
+            if self._packs and not (media or self._backend.takes_positions):
                 logits = ops.replay(Pass(ids, starts, widths, lanes, wanted), model)
         else:
             ids = mx.concatenate([mx.array(feed.tokens) for feed in feeds])

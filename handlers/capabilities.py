@@ -13,7 +13,7 @@ def handle(session: Session, request: Capabilities, reply: Reply) -> None:
     result = capabilities(
         language.prompter,
         methods=list(METHODS),
-        model_kind="lm",
+        model_kind="vlm" if language.placer else "lm",
         model_max_length=language.checkpoint.context_length,
         protocol_version=PROTOCOL_VERSION,
     )

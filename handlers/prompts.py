@@ -8,7 +8,14 @@ from mlx_driver.backends.engine.job import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.requests import ConversationRequest, Message, PromptRequest, Tokenize
+from mlx_driver.utils.requests import (
+    Chat,
+    ConversationRequest,
+    Generate,
+    Message,
+    PromptRequest,
+    Tokenize,
+)
 
 
 class Prompt(NamedTuple):
@@ -37,19 +44,29 @@ def render(language: Language, request: ConversationRequest | Tokenize, *, for_r
     )
 
 
+def with_images(
+    language: Language, request: PromptRequest, prompt: str | list[int], limit: int | None
+) -> tuple[list[int], Media | None]:
+    """The prompt's ids, which include those of the request's images."""
+    if request.images:
+        if not (language.placer and language.checkpoint.is_vision):
+            raise DriverError("images: this model takes text only", "unsupported")
+        return language.placer.result().encode(prompt, request, limit)
+    if isinstance(prompt, list):
+        return prompt, None
+    # Hosts leave the images out of every request that generates nothing.
+    if language.placer and isinstance(request, Chat | Generate):
+        language.placer.result().check_count(prompt, [])
+    return language.prompter.encode_text(prompt, limit), None
+
+
 def encode(language: Language, request: PromptRequest, prompt: str | list[int]) -> Prompt:
     """The prompt, checked against the vocabulary and the context, with room for one more token."""
     context, width = language.checkpoint.context_length, language.checkpoint.vocab_size
-    if request.images:
-        raise DriverError("images: this model takes text only", "unsupported")
     log.debug(f"prompt: {prompt!r}")
-    if isinstance(prompt, str):
-        encoded = language.prompter.encode(prompt, limit=context)
-        ids, marks = encoded.ids, encoded.marks
-    elif prompt and not 0 <= min(prompt) <= max(prompt) < width:
+    if isinstance(prompt, list) and prompt and not 0 <= min(prompt) <= max(prompt) < width:
         raise DriverError(f"prompt: token ids must be from 0 to {width - 1}")
-    else:
-        ids, marks = prompt, language.prompter.marks(prompt)
+    ids, media = with_images(language, request, prompt, context)
     if not ids:
         raise DriverError("prompt: it holds no tokens")
     if len(ids) >= context:
@@ -58,4 +75,4 @@ def encode(language: Language, request: PromptRequest, prompt: str | list[int]) 
             f" {context} must hold the reply too",
             "context_overflow",
         )
-    return Prompt(ids, marks, None)
+    return Prompt(ids, language.prompter.marks(ids), media)

@@ -1,12 +1,15 @@
 """One model, from its name to a running engine. Handlers use each part as soon as it exists."""
 
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from mlx_driver.backends.engine.job import Inbox
 from mlx_driver.backends.grammar import Planner
+from mlx_driver.backends.vision.choice import uses_vlm
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.dialect import Dialect
 from mlx_driver.utils.errors import Code, DriverError
@@ -15,6 +18,9 @@ from mlx_driver.utils.prompt.prompter import Prompter
 from mlx_driver.utils.prompt.vocabulary import Vocabulary
 from mlx_driver.utils.settings import Settings
 from mlx_driver.utils.text import Decoder
+
+if TYPE_CHECKING:
+    from mlx_driver.backends.vision.placement import Placer
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Language:
     prompter: Prompter
     planner: Planner
     decode: Decoder
+    placer: "Future[Placer] | None"  # On mlx-vlm only. Importing that takes a while.
 
 
 class Session:
@@ -85,7 +92,15 @@ class Session:
         prompter = Prompter(vocabulary, dialect)
         width = checkpoint.vocab_size
         planner = Planner(tokenizer, vocabulary.eos_ids, width, dialect, prompter.controls)
-        return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer))
+        placer: Future[Placer] | None = Future() if uses_vlm(checkpoint, settings) else None
+        return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer), placer)
+
+    def _read_processor(self, language: Language) -> None:
+        if language.placer:
+            from mlx_driver.backends.vision.placement import Placer
+
+            trusted = self.settings.trust_remote_code
+            language.placer.set_result(Placer(language.checkpoint, language.prompter, trusted))
 
     def _find_drafter(self, name: str) -> Checkpoint:
         drafter = self._resolve(name, None, None)
@@ -100,6 +115,7 @@ class Session:
         try:
             self._language.set_result(language := self._read_language())
             drafter = self._find_drafter(settings.drafter) if settings.drafter else None
+            self._read_processor(language)
             self._announce(Progress("load", 1, 2))
             from mlx_driver.backends.assembly import assemble  # MLX is imported on this thread.
             from mlx_driver.backends.sharding.team import team_for
@@ -121,5 +137,8 @@ class Session:
         self.failure = self.failure or DriverError(error_event(error).error, code)
         if not self._language.done():
             self._language.set_exception(self.failure)
+        elif not self._language.exception() and (placer := self.language.placer):
+            with suppress(InvalidStateError):
+                placer.set_exception(self.failure)
         self._announce(error_event(self.failure))
         self.close()

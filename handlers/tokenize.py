@@ -12,8 +12,8 @@ def handle(session: Session, request: Tokenize, reply: Reply) -> None:
     language = session.language
     if (request.messages is None) == (request.text is None):
         raise DriverError("tokenize takes either messages or text")
-    if request.text is not None:
-        ids = language.prompter.encode_text(request.text)
-    else:
-        ids = language.prompter.encode_text(prompts.render(language, request, for_reply=False))
+    text = request.text
+    if text is None:
+        text = prompts.render(language, request, for_reply=False)
+    ids, _ = prompts.with_images(language, request, text, None)
     reply.send(Result(TokenizeResult(ids, len(ids))))

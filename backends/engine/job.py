@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 class Media(Protocol):
     """The images of one prompt, as the backend that will embed them prepared them."""
 
+    bidirectional: bool  # Whether the model makes its own masks for a pass that runs alone.
+
     def stamp(self, keys: "Keys") -> None:
         """Replace the ids of image tokens with keys derived from the pixels."""
 
-    def chunk_end(self, stop: int) -> int:
-        """The first position from `stop` on at which a forward pass may end."""
+    def chunk_end(self, start: int, stop: int) -> int:
+        """Where a forward pass from `start` ends, given that `stop` was planned."""
 
     def runs_alone(self, start: int, tokens: Sized) -> bool:
         """Whether these positions need a forward pass of their own."""

@@ -79,6 +79,6 @@ class Scheduler:
         ends = [mark for mark in task.marks if mark > start]
         stop = min(len(sequence.tokens), start + budget, *ends)
         if task.job.media:
-            stop = task.job.media.chunk_end(stop)
+            stop = task.job.media.chunk_end(start, stop)
         chooses = stop == len(sequence.tokens) and not task.job.target
         return Row(sequence, stop - start, chooses=chooses, reads_prompt=start < len(task.keys))
