@@ -62,3 +62,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def settings_from(args: argparse.Namespace) -> Settings:
     names = {field.name for field in fields(Settings)}
     return Settings(**{name: value for name, value in vars(args).items() if name in names})
+
+
+def flags_from(settings: Settings) -> list[str]:
+    """The flags that give these settings, apart from the model."""
+    changed = {
+        field.name.replace("_", "-"): value
+        for field in fields(Settings)
+        if field.name != "model" and (value := getattr(settings, field.name)) != field.default
+    }
+    return [f"--{name}" if x is True else f"--{name}={x}" for name, x in changed.items()]
