@@ -68,6 +68,13 @@ class _Package(ModuleType):
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
+        classes: dict[str, str] = {}
+
+        def find_class(name: str) -> object:
+            if name not in classes:
+                raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
+            return getattr(importlib.import_module(classes[name]), name)
+
         def import_(
             name: str, scope: Any = None, local: Any = None, names: Any = (), level: int = 0
         ) -> object:
@@ -75,12 +82,17 @@ class _Loader(SourceFileLoader):
             if source == "resource":
                 return SimpleNamespace(**vars(resource) | {"setrlimit": _raise_limit})
             if names and source in _DEFERRED[self.name]:
+                classes.update({each: source for each in names if each[0].isupper()})
                 return SimpleNamespace(**{each: _on_first_call(source, each) for each in names})
             return builtins.__import__(name, scope, local, names, level)
 
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": import_}
         module.__class__ = _Package
         super().exec_module(module)
+        # These modules only annotate with a deferred class, or export it. Others need the real one.
+        for name in classes:
+            delattr(module, name)
+        vars(module)["__getattr__"] = find_class
 
 
 class _Finder:

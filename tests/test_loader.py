@@ -245,7 +245,9 @@ list(ThreadPoolExecutor().map(lm_module, ["utils", "models.cache", "tool_parsers
 assert not {{"transformers", "huggingface_hub"}} & sys.modules.keys()
 import mlx_lm.generate
 from mlx_lm import generate, load
-print(generate(*load({str(tiny("llama"))!r}), {PROMPT}, max_tokens=4))
+model, tokenizer = load({str(tiny("llama"))!r})
+assert isinstance(tokenizer, mlx_lm.utils.TokenizerWrapper)
+print(generate(model, tokenizer, {PROMPT}, max_tokens=4))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert done.stdout == bytes(oracle.greedy(tiny("llama"), PROMPT, 4)) + b"\n", done.stderr

@@ -32,6 +32,7 @@ _CONTEXT_KEYS = (
     "model_max_length",
     "n_ctx",
 )
+_TEXT_CONFIGS = ("text_config", "language_config", "llm_config", "transformer_layer_config")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|(tok_|word_)?embeddings)\.weight")
 # Beside the weights and config.json, these can change what a model computes.
 _OTHER_SOURCES = re.compile(r"(hf_quant|preprocessor|processor)_config\.json|.*\.py")
@@ -68,7 +69,8 @@ def _positive(config: dict[str, Any], *keys: str) -> float | None:
 def _context_length(config: dict[str, Any]) -> int:
     length = _positive(config, *_CONTEXT_KEYS)
     if length is None:
-        return UNBOUNDED_CONTEXT
+        # Gemma 3's vision checkpoints leave theirs to a default in transformers.
+        return 1 << 17 if config.get("model_type") == "gemma3_text" else UNBOUNDED_CONTEXT
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(rope, dict) and (factor := _positive(rope, "factor")):
         kind = rope.get("rope_type") or rope.get("type")
@@ -120,7 +122,7 @@ class Checkpoint:
                 if (folder / each).is_file()
             }
             files = [folder / each for each in weights]
-            nested = (config.get(key) for key in ("text_config", "language_config", "llm_config"))
+            nested = (config.get(key) for key in _TEXT_CONFIGS)
             text = config | next((each for each in nested if isinstance(each, dict)), {})
             generation = folder / "generation_config.json"
             shapes = tensor_shapes(files)

@@ -19,6 +19,9 @@ Progress = Callable[[int, int], None]
 
 _SMALL_SUFFIXES = {".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"}
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\..*|.*\.(model|tiktoken)")
+_ESSENTIAL = re.compile(
+    r"(generation|tokenizer|(pre)?processor|hf_quant)_config\.json|tokenizer\.json|.*chat_template.*"
+)
 _REPORT_SECONDS = 0.2
 _LOG_SECONDS = 2.0
 _ABANDONED_SECONDS = 3600
@@ -58,7 +61,7 @@ def cached(repo: str, revision: str, subfolder: PurePosixPath) -> Path | None:
             names = _under(subfolder, json.loads(listing.read_bytes())["files"])
         weights = weight_names(folder, names)
         # Other tools fetch fewer small files. Those that change the model's answers must be here.
-        needed = [name for name in _small_files(names) if re.search("config|template|token", name)]
+        needed = [name for name in _small_files(names) if _ESSENTIAL.fullmatch(name)]
         if (
             weights
             and all((folder / name).is_file() for name in ["config.json", *weights, *needed])
