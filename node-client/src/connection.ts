@@ -16,16 +16,16 @@ export type Request =
   | wire.Ready
   | wire.Stats;
 export type StreamEvent = wire.Progress | wire.Reasoning | wire.Text | wire.ToolCall;
-export type Ending = wire.Finished | wire.Result;
+export type Ending = { id: number } & (wire.Finished | wire.Result);
 
-export interface Listener {
-  /** Aborting asks the driver to stop. The request still gets its ending, with its usage. */
-  signal?: AbortSignal;
-  onEvent?: (event: StreamEvent) => void;
+export interface Pending {
+  ending: Promise<Ending>;
+  /** Asks the driver to stop. The request still gets its ending, with its usage. */
+  cancel: () => void;
 }
 
 interface Call {
-  onEvent: (event: StreamEvent) => void;
+  onEvent?: (event: StreamEvent) => void;
   resolve: (ending: Ending) => void;
   reject: (error: unknown) => void;
 }
@@ -49,9 +49,8 @@ export class Connection {
   #failure?: () => DriverError;
 
   constructor(python: string, args: string[], where: Environment, onLog?: (line: string) => void) {
-    // In a session of its own, the driver survives a Ctrl-C that the host handles. It cannot
-    // outlive the host, because it exits when its stdout closes.
-    const child = spawn(python, args, { ...where, detached: true });
+    // The driver cannot outlive this process, because it exits when its stdout closes.
+    const child = spawn(python, args, where);
     this.#child = child;
     this.exited = new Promise((resolve) => {
       const end = (how: string) => {
@@ -87,32 +86,15 @@ export class Connection {
     return this.#failure ? undefined : this.#child.pid;
   }
 
-  async request(request: Request, { signal, onEvent }: Listener = {}): Promise<Ending> {
+  send(request: Request, onEvent?: Call["onEvent"]): Pending {
     if (this.#failure) throw this.#failure();
     const id = this.#nextId++;
     this.#child.stdin.write(encodeRequest({ id, ...request }, this.limits));
-    const cancel = () => this.#child.stdin.write(`{"method":"cancel","id":${id}}\n`);
-    if (signal?.aborted) cancel();
-    signal?.addEventListener("abort", cancel);
-    try {
-      return await new Promise((resolve, reject) => {
-        const deliver = (event: StreamEvent) => {
-          try {
-            onEvent?.(event);
-          } catch (error) {
-            // A callback that throws fails its own call, and no other.
-            cancel();
-            reject(error);
-          }
-        };
-        this.#calls.set(id, { onEvent: deliver, resolve, reject });
-        this.#holdEventLoop();
-      });
-    } finally {
-      signal?.removeEventListener("abort", cancel);
-      this.#calls.delete(id);
-      this.#holdEventLoop();
-    }
+    const ending = new Promise<Ending>((resolve, reject) => {
+      this.#calls.set(id, { onEvent, resolve, reject });
+    });
+    if (this.#calls.size === 1) this.#holdEventLoop(true);
+    return { ending, cancel: () => this.#cancel(id) };
   }
 
   /** Rejects what is pending, and gives the driver time to finish its cache writes. */
@@ -125,19 +107,34 @@ export class Connection {
   }
 
   #receive(frame: string): void {
-    const tagged = parseEvent(frame);
-    if (!tagged) {
+    const event = parseEvent(frame);
+    if (!event) {
       // Some call has lost an event, and there is no telling which.
       const message = `the driver sent a frame that belongs to no call: ${frame.slice(0, 300)}`;
       this.#fail(() => new DriverError("crashed", message));
       void this.close();
       return;
     }
-    const { id, ...event } = tagged;
-    const call = this.#calls.get(id);
-    if (event.type === "done") call?.resolve(event);
-    else if (event.type === "error") call?.reject(new DriverError(event.code, event.error));
-    else call?.onEvent(event);
+    const call = this.#calls.get(event.id);
+    if (event.type === "done" || event.type === "error") {
+      this.#calls.delete(event.id);
+      if (this.#calls.size === 0) this.#holdEventLoop(false);
+      if (event.type === "done") call?.resolve(event);
+      else call?.reject(new DriverError(event.code, event.error));
+      return;
+    }
+    try {
+      call?.onEvent?.(event);
+    } catch (error) {
+      // A callback that throws fails its own call, and no other.
+      this.#cancel(event.id);
+      this.#calls.set(event.id, { resolve() {}, reject() {} });
+      call?.reject(error);
+    }
+  }
+
+  #cancel(id: number): void {
+    if (this.#calls.has(id)) this.#child.stdin.write(`{"method":"cancel","id":${id}}\n`);
   }
 
   /** The first failure is the one reported. Each call gets an error object of its own. */
@@ -150,10 +147,10 @@ export class Connection {
   }
 
   /** The process keeps Node alive only while a call is pending. */
-  #holdEventLoop(): void {
+  #holdEventLoop(hold: boolean): void {
     const { stdin, stdout, stderr } = this.#child;
     for (const handle of [this.#child, stdin as Socket, stdout as Socket, stderr as Socket]) {
-      if (this.#calls.size > 0) handle.ref();
+      if (hold) handle.ref();
       else handle.unref();
     }
   }

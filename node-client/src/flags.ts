@@ -11,6 +11,15 @@ export type Flags = Omit<wire.Settings, "model" | Size> & { [name in Size]?: num
 
 const FLAG_NAMES = new Set([...SETTING_NAMES.filter((name) => name !== "model"), "text_only"]);
 
+// In a process group of its own, the driver survives a Ctrl-C that the host handles. Node's
+// `detached` makes a whole session, which Linux schedules apart from Node at a cost in throughput.
+const ENTRY = [
+  "import os",
+  "os.getpgrp() == os.getpid() or os.setpgid(0, 0)",
+  "from mlx_driver.cli import main",
+  "main()",
+].join("; ");
+
 /** Python's arguments. No value, and no model name, can be read as a flag or a subcommand. */
 export function commandLine(model: string, flags: Flags): string[] {
   const args = Object.entries(flags).flatMap(([name, value]) => {
@@ -19,5 +28,5 @@ export function commandLine(model: string, flags: Flags): string[] {
     const flag = `--${name.replaceAll("_", "-")}`;
     return [value === true ? flag : `${flag}=${value}`];
   });
-  return ["-m", "mlx_driver", ...args, "--", model];
+  return ["-c", ENTRY, ...args, "--", model];
 }

@@ -1,10 +1,13 @@
-import type { Request, StreamEvent } from "./connection.js";
+import type { Ending, Pending, Request, StreamEvent } from "./connection.js";
 import { abortError, DriverError } from "./errors.js";
 import type { GenerateOptions } from "./requests.js";
 import { type Result, ResultBuilder } from "./result.js";
 import { parseOutput, type Schema } from "./schema.js";
 import { progressListener, type Supervisor } from "./supervisor.js";
 import type * as wire from "./wire.js";
+
+const DONE = { done: true, value: undefined } as const;
+type Done = typeof DONE;
 
 /**
  * A reply as it is made. Iterate it for text, or `events()` for everything.
@@ -16,10 +19,11 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
   /** Settles when the reply ends, whether or not anyone iterates. */
   readonly result: Promise<Result<T>>;
   readonly #signal?: AbortSignal;
-  readonly #cancel = new AbortController();
   readonly #events: StreamEvent[] = [];
   #ended = false;
-  #wake?: () => void;
+  #waiting: (() => void)[] = [];
+  #cancelled = false;
+  #pending?: Pending;
   #iterated = false;
 
   /** `request` is a function so that a bad argument, too, arrives as a rejection. */
@@ -29,51 +33,64 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
     // This also marks a failure as handled, for callers who meet it in their loop.
     const end = () => {
       this.#ended = true;
-      this.#wake?.();
+      this.#wake();
     };
     this.result.then(end, end);
   }
 
-  [Symbol.asyncIterator](): AsyncGenerator<string, void> {
+  [Symbol.asyncIterator](): AsyncIterableIterator<string> {
     return this.#iterate((event) => (event.type === "text" && event.text) || undefined);
   }
 
   /** Progress, reasoning, text and tool calls, in order. */
-  events(): AsyncGenerator<StreamEvent, void> {
+  events(): AsyncIterableIterator<StreamEvent> {
     return this.#iterate((event) => event);
   }
 
   /** Ends the reply as leaving its loop does: `result` resolves with what was made so far. */
   cancel(): void {
-    this.#cancel.abort();
+    this.#cancelled = true;
+    this.#pending?.cancel();
   }
 
-  async *#iterate<Item>(
-    pick: (event: StreamEvent) => Item | undefined,
-  ): AsyncGenerator<Item, void> {
+  /** Not an async generator, whose extra promises per token show in a fast model's throughput. */
+  #iterate<Item>(pick: (event: StreamEvent) => Item | undefined): AsyncIterableIterator<Item> {
     if (this.#iterated) throw new DriverError("invalid_request", "a stream is read only once");
     this.#iterated = true;
-    try {
-      for (let next = 0; !this.#signal?.aborted; ) {
-        const event = this.#events[next];
-        if (event) {
-          next++;
-          const item = pick(event);
-          if (item !== undefined) yield item;
-        } else if (this.#ended) {
-          await this.result;
-          return;
-        } else {
-          await new Promise<void>((resolve) => {
-            this.#wake = resolve;
-          });
-        }
+    let position = 0;
+    const take = (resolve: (next: IteratorResult<Item> | Promise<Done>) => void): void => {
+      while (position < this.#events.length && !this.#signal?.aborted) {
+        const value = pick(this.#events[position++] as StreamEvent);
+        if (value === undefined) continue;
+        resolve({ done: false, value });
+        return;
       }
-      // The driver may have finished before the signal fired, with the consumer still behind.
-      throw Object.assign(abortError(this.#signal), { partial: await this.result });
-    } finally {
-      this.cancel();
-    }
+      if (this.#ended) resolve(this.#finish());
+      else this.#waiting.push(() => take(resolve));
+    };
+    return {
+      next: () => new Promise(take),
+      return: async () => {
+        this.cancel();
+        return DONE;
+      },
+      [Symbol.asyncIterator]() {
+        return this;
+      },
+    };
+  }
+
+  async #finish(): Promise<Done> {
+    const partial = await this.result;
+    // The driver may have finished before the signal fired, with the consumer still behind.
+    if (this.#signal?.aborted) throw Object.assign(abortError(this.#signal), { partial });
+    return DONE;
+  }
+
+  #wake(): void {
+    const waiting = this.#waiting;
+    this.#waiting = [];
+    for (const resume of waiting) resume();
   }
 
   async #run(driver: Supervisor, request: () => Request, options: GenerateOptions) {
@@ -83,7 +100,7 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
     const onEvent = (event: StreamEvent) => {
       builder.add(event);
       this.#events.push(event);
-      this.#wake?.();
+      this.#wake();
       report(event);
     };
     const cancel = () => this.cancel();
@@ -94,8 +111,9 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
       // Built before the first await, since callers go on to change their history.
       const built = request();
       const connection = await driver.connect(signal);
-      const ending = await connection.request(built, { signal: this.#cancel.signal, onEvent });
-      result = builder.finish(ending as wire.Finished);
+      this.#pending = connection.send(built, onEvent);
+      if (this.#cancelled) this.#pending.cancel();
+      result = builder.finish((await this.#pending.ending) as Ending & wire.Finished);
       if (signal?.aborted) throw abortError(signal);
       return schema ? { ...result, object: await parseResult(result, schema) } : result;
     } catch (error) {

@@ -125,7 +125,11 @@ export class Model implements AsyncDisposable {
 
   async #ask<T>(request: Request, { signal, onProgress }: CallOptions): Promise<T> {
     const connection = await this.#driver.connect(signal);
-    const reply = connection.request(request, { signal, onEvent: progressListener(onProgress) });
-    return ((await abortable(reply, signal)) as wire.Result).result as T;
+    const { ending, cancel } = connection.send(request, progressListener(onProgress));
+    try {
+      return ((await abortable(ending, signal)) as wire.Result).result as T;
+    } finally {
+      cancel();
+    }
   }
 }

@@ -56,8 +56,8 @@ export class ResultBuilder {
     return { text: this.#text, reasoning: this.#reasoning, tool_calls: this.#calls, message };
   }
 
-  finish(ending: wire.Finished): Result {
-    const { type, finish_reason, seed, logprobs, candidates, ...usage } = ending;
+  finish(ending: wire.Finished & { id: number }): Result {
+    const { id, type, finish_reason, seed, logprobs, candidates, ...usage } = ending;
     const outcome = { finish_reason, seed, logprobs, candidates };
     return { ...this.content(), object: undefined, ...outcome, usage };
   }

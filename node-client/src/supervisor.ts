@@ -119,8 +119,8 @@ export function progressListener(onProgress: DriverOptions["onProgress"]) {
 }
 
 async function handshake(connection: Connection, onProgress: DriverOptions["onProgress"]) {
-  await connection.request({ method: "ready" }, { onEvent: progressListener(onProgress) });
-  const { result } = (await connection.request({ method: "capabilities" })) as wire.Result;
+  await connection.send({ method: "ready" }, progressListener(onProgress)).ending;
+  const { result } = (await connection.send({ method: "capabilities" }).ending) as wire.Result;
   const { protocol_version, limits } = result as wire.CapabilitiesResult;
   if (protocol_version !== PROTOCOL_VERSION) {
     const message = `the driver speaks protocol ${protocol_version}, and this client ${PROTOCOL_VERSION}`;

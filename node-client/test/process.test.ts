@@ -51,7 +51,7 @@ describe("starting", () => {
     const announce = (name: string) => script(folder, name, `echo I am ${name} >&2; exit 1`);
     const venv = (name: string, probeStatus: number) => {
       mkdirSync(join(folder, name, "bin"), { recursive: true });
-      const body = `[ "$1" = -c ] && exit ${probeStatus}; echo I am ${name} >&2; exit 1`;
+      const body = `[ $# = 2 ] && exit ${probeStatus}; echo I am ${name} >&2; exit 1`;
       script(join(folder, name, "bin"), "python", body);
       return join(folder, name);
     };
