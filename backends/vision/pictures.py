@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 from mlx_vlm import utils as vlm
 from PIL.Image import Image
 
@@ -42,10 +43,15 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         folder, config = checkpoint.folder, checkpoint.config
         with failing_as(f"cannot load the image processor of {folder}"):
+            if "model_file" not in config:
+                vlm.get_model_and_args(config)  # Importing a model registers its processor.
             self._processor = vlm.load_processor(folder, False, trust_remote_code=trust_remote_code)
             if own := vlm.load_image_processor(folder, trust_remote_code=trust_remote_code):
                 self._processor.image_processor = own
         self.image_id: int | None = config.get("image_token_id", config.get("image_token_index"))
+        self.adds_special_tokens: bool = vlm.should_add_special_tokens(
+            config.get("model_type", ""), self._processor
+        )
         self._lock = threading.Lock()
 
     def __call__(
@@ -63,7 +69,9 @@ class Processor:
         except Exception as error:  # Such as for an extreme aspect ratio.
             cause = " ".join(str(error).split())
             raise DriverError(f"{subject}: the model's processor refused: {cause:.300}") from error
-        return {name: _plain(value) for name, value in made.items() if value is not None}
+        if not _pixels_only(made):  # A text model's processor is only its tokenizer.
+            raise DriverError("images: this model takes text only", "unsupported")
+        return {name: tree_map(_plain, x) for name, x in made.items() if x is not None}
 
 
 def _plain(value: Any) -> Any:
