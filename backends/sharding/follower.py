@@ -77,13 +77,13 @@ class _Mirror:
 
 def follow(setup: messages.Setup, receive: Callable[[], Message], send: Send) -> NoReturn:
     settings = setup.settings
-    part.set_environment(setup.envs, setup.sharers)
+    part.set_environment(settings, setup.envs, setup.sharers)
     checkpoint = Checkpoint.resolve(settings.model, settings.revision, settings.subfolder)
     select_device(settings)
     send(messages.Listening(ring.free_addresses(setup.ips)))
     join = receive()
     assert isinstance(join, messages.Join)
-    split = partial(part.split, group=ring.join(setup.rank, join.addresses))
+    split = partial(part.split, group=ring.join(setup.rank, join.addresses, setup.sharers))
     model = load_text_model(
         checkpoint, settings, tokenizer_size=setup.tokenizer_size, prepare=split
     )

@@ -24,10 +24,10 @@ def check_shardable(checkpoint: Checkpoint, settings: Settings) -> None:
         raise load_error("cannot shard a vision model: pass --text-only to shard its language part")
 
 
-def set_environment(envs: list[str], sharers: int) -> None:
+def set_environment(settings: Settings, envs: list[str], sharers: int) -> None:
     """Apply a hostfile's variables, and divide the cores between the ranks on this machine."""
     os.environ.update(entry.split("=", 1) for entry in envs)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and sharers > 1 and not settings.stock_ops:
         from mlx_driver.backends.cpu.kernels.pool import thread_count
 
         os.environ["OMP_NUM_THREADS"] = str(max(thread_count() // sharers, 1))

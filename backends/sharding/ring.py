@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -10,11 +11,13 @@ import time
 from contextlib import ExitStack
 
 import mlx.core as mx
+import psutil
 
 from mlx_driver.backends.sharding import ring_timer
 from mlx_driver.utils.model_files import failing_as
 
 _HEAD_START = 0.1  # The last rank connects first, and a refusal costs it a whole second.
+_NAP = struct.pack("ll", 0, 1000)  # A timeval of one millisecond.
 
 
 def free_addresses(ips: list[str]) -> list[str]:
@@ -28,7 +31,21 @@ def free_addresses(ips: list[str]) -> list[str]:
     return addresses
 
 
-def join(rank: int, addresses: list[list[str]]) -> mx.distributed.Group:
+def _sleep_while_waiting(addresses: set[str]) -> None:
+    """MLX's threads spin on their sockets, on the cores that the awaited rank needs.
+
+    A blocking call that times out fails as a non-blocking one does, so MLX just tries again.
+    """
+    for link in psutil.Process().net_connections("tcp4"):
+        if addresses & {f"{end[0]}:{end[1]}" for end in (link.laddr, link.raddr) if end}:
+            with socket.socket(fileno=os.dup(link.fd)) as same:
+                for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                    same.setsockopt(socket.SOL_SOCKET, option, _NAP)
+                same.setblocking(True)
+
+
+def join(rank: int, addresses: list[list[str]], sharers: int) -> mx.distributed.Group:
+    """`sharers` ranks run on this machine."""
     command = [sys.executable, "-I", "-S", ring_timer.__file__, *addresses[rank]]
     with (
         failing_as(f"rank {rank} cannot join the ring"),
@@ -42,4 +59,6 @@ def join(rank: int, addresses: list[list[str]]) -> mx.distributed.Group:
             group = mx.distributed.init(strict=True, backend="ring")
         if timer.returncode:
             raise TimeoutError(f"no neighbour connected in {ring_timer.PATIENCE} seconds")
+    if sharers > 1:
+        _sleep_while_waiting({address for own in addresses for address in own})
     return group

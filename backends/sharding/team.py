@@ -100,7 +100,7 @@ class Team:
         for rank, host in enumerate(cluster.hosts[1:], 1):
             self._followers.append(_Follower(rank, host, self._lose))
         threading.Thread(target=self._count_beats, daemon=True).start()
-        part.set_environment(cluster.envs, self.sharers)
+        part.set_environment(settings, cluster.envs, self.sharers)
         by_folder = replace(settings, model=str(checkpoint.folder), revision=None, subfolder=None)
         with self.together():
             for rank, host in enumerate(cluster.hosts[1:], 1):
@@ -113,7 +113,7 @@ class Team:
                 self.send(rank, messages.Setup(__version__, *place, model, tokenizer_size))
             addresses = [own, *(each.addresses for each in self.gather(messages.Listening))]
             self.tell(messages.Join(addresses))
-            self._group = ring.join(0, addresses)
+            self._group = ring.join(0, addresses, self.sharers)
 
     def split(self, model: nn.Module) -> None:
         part.split(model, self._group)

@@ -1,0 +1,250 @@
+"""`mlx-driver verify` passes a sound model, and each of its checks fails on its own fault."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from importlib import metadata
+
+import mlx.core as mx
+import pytest
+
+from mlx_driver.utils.events import Alternative, Finished, Logprob, Timings
+from mlx_driver.verify.agreement import compare
+from mlx_driver.verify.client import Reply
+from mlx_driver.verify.outcome import Failure
+from tests.host import command
+
+SHORTCUTS = {"batched", "speculative", "warm from a file", "warm from memory"}
+
+
+class Verified:
+    def __init__(self, model, *flags, env=None):
+        self.process = subprocess.run(
+            command("verify", model, "--json", *flags),
+            capture_output=True,
+            text=True,
+            env=os.environ | (env or {}),
+            check=False,
+        )
+        assert "Traceback" not in self.process.stderr, self.process.stderr
+        self.report = json.loads(self.process.stdout)
+        self.detail = {each["check"]: each["detail"] for each in self.report["checks"]}
+        self.failed, self.skipped = (
+            {each["check"] for each in self.report["checks"] if each["status"] == status}
+            for status in ("fail", "skip")
+        )
+        assert self.process.returncode == bool(self.failed) == (not self.report["passed"])
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny("llama", layers=2), tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def recorded(tiny, tmp_path_factory):
+    path = tmp_path_factory.mktemp("verify") / "replies.json"
+    return path, Verified(tiny("llama", layers=2), "--record", path)
+
+
+@pytest.fixture
+def faulty(tiny, tmp_path):
+    """Verify a sound model with a driver that has run `code` first."""
+
+    def verify(code):
+        guarded = f"import sys\nif 'verify' not in sys.orig_argv:\n    exec({code!r}, {{}})\n"
+        (tmp_path / "sitecustomize.py").write_text(guarded)
+        return Verified(tiny("llama", layers=2), env={"PYTHONPATH": str(tmp_path)})
+
+    return verify
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weight(model, name, change):
+    weights = mx.load(str(model / "model.safetensors"))
+    weights[name] = change(weights[name])
+    mx.eval(weights)
+    mx.save_safetensors(str(model / "model.safetensors"), weights)
+
+
+def test_a_sound_model_passes_with_a_table_and_a_report(tiny, recorded):
+    _, result = recorded
+    weights = (tiny("llama", layers=2) / "model.safetensors").read_bytes()
+    assert (result.failed, result.skipped, result.report["tolerance"]) == (set(), set(), 0)
+    assert result.report["weights_sha256"] == {
+        "model.safetensors": hashlib.sha256(weights).hexdigest()
+    }
+    assert result.report["versions"]["mlx"] == metadata.version("mlx")
+    *rows, summary = result.process.stderr.splitlines()
+    assert [row.partition("  ")[0] for row in rows] == list(result.detail)
+    assert summary == "15 passed, 0 failed, 0 skipped"
+
+
+def test_a_recurrent_16_bit_model_passes_and_leaves_the_cache_folder_alone(tiny, tmp_path):
+    result = Verified(tiny("hybrid", layers=2, dtype="bfloat16"), "--cache-dir", tmp_path)
+    assert (result.failed, result.skipped, result.report["tolerance"]) == (set(), set(), 0.25)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_a_template_only_its_check_is_skipped(model):
+    (model / "chat_template.jinja").unlink()
+    result = Verified(model)
+    assert (result.failed, result.skipped) == (set(), {"chat boundaries"})
+    assert "no chat template" in result.detail["chat boundaries"]
+
+
+def test_a_model_that_does_not_load_fails(model):
+    os.truncate(model / "model.safetensors", 5000)
+    result = Verified(model)
+    assert (result.failed, "model.safetensors" in result.detail["load"]) == ({"load"}, True)
+
+
+def test_a_lossy_tokenizer_and_a_wrong_stop_token_fail(model, recorded):
+    edit_json(model / "tokenizer.json", normalizer={"type": "Lowercase"})
+    result = Verified(model, "--replay", recorded[0])
+    assert result.failed == {"round trips", "chat boundaries", "replay"}
+    assert "has other ids" in result.detail["replay"]
+
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|im_end|>", "<|endoftext|>"))
+    edit_json(model / "tokenizer.json", normalizer=None)
+    result = Verified(model)
+    assert result.failed == {"chat boundaries"}
+    assert "replies stop only at" in result.detail["chat boundaries"]
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(float("nan"), "not finite"), (0, "not depend")])
+def test_ruined_weights_fail_the_cold_run(model, factor, cause):
+    edit_weight(model, "model.norm.weight", lambda weight: weight * factor)
+    result = Verified(model)
+    assert cause in result.detail["cold"]
+    assert ("cold" in result.failed, result.skipped) == (True, SHORTCUTS)
+
+
+def test_replay_passes_until_the_model_changes_and_then_keeps_the_recording(model, recorded):
+    path = shutil.copy(recorded[0], model.parent)
+    assert "5 of 5 replies equal" in Verified(model, "--replay", path).detail["replay"]
+    edit_weight(model, "model.layers.0.mlp.up_proj.weight", lambda weight: -weight)
+    result = Verified(model, "--replay", path, "--record", path)
+    assert (result.failed, result.skipped) == ({"replay"}, {"record"})
+    assert result.detail["replay"].endswith("changed since: weights")
+    assert (model.parent / "replies.json").read_bytes() == recorded[0].read_bytes()
+
+
+def test_a_file_that_is_no_recording_is_refused_in_one_line(model):
+    arguments = command("verify", model, "--replay", model / "config.json")
+    done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+LAX = """
+import secrets
+from mlx_driver.handlers import options, prompts
+from mlx_driver.utils import decoding
+from mlx_driver.utils.prompt.escape import Escaper
+
+decode, encode = decoding.decode, prompts.encode
+
+def lax(value):
+    asked = value.get("options", {})
+    for message in value.get("messages", ()):
+        message["role"] = message["role"].lower()
+    if asked.get("temperature") == 2.5:
+        asked["temperature"] = 2
+    if asked.get("max_tokens") == 5:
+        asked["max_tokens"] = 6
+    asked.pop("seed", None)
+    return decode(value)
+
+decoding.decode = lax
+prompts.encode = lambda language, request, prompt, *more: encode(
+    language, request, prompt[:9] if isinstance(prompt, list) else prompt, *more
+)
+Escaper.text = lambda self, text, **_: text
+"""
+
+
+def test_a_lax_driver_fails_the_checks_of_requests(faulty):
+    expected = {"text stays text", "roles", "budgets", "temperatures", "overflow", "seeds"}
+    assert faulty(LAX).failed == expected
+
+
+WRONG = """
+from mlx_driver.backends.cache.state import State
+from mlx_driver.backends.runner import Runner
+
+forward, restore, rewind = Runner.forward, State.restore, State.rewind
+
+def spoil(state):
+    state.lanes[0].arrays = [x * 0 for x in state.lanes[0].arrays]
+
+def crossed(self, feeds):
+    logits = forward(self, feeds)
+    return logits[::-1] if all(feed.outputs == 1 for feed in feeds) else logits
+
+def bad_restore(self, *arguments, **options):
+    restore(self, *arguments, **options)
+    spoil(self)
+
+def bad_rewind(self, length, savepoint):
+    if length < self.length:
+        spoil(self)
+    rewind(self, length, savepoint)
+
+Runner.forward, State.restore, State.rewind = crossed, bad_restore, bad_rewind
+"""
+
+
+def test_shortcuts_that_change_a_reply_fail(faulty):
+    result = faulty(WRONG)
+    assert result.failed == SHORTCUTS
+    assert all(result.detail[check].startswith("token ") for check in SHORTCUTS)
+
+
+IDLE = """
+from mlx_driver.backends.cache.memory import MemoryTier
+from mlx_driver.backends.cache.tiers import Tiers
+from mlx_driver.backends.engine.drafts import Drafts
+from mlx_driver.backends.engine.scheduler import Scheduler
+
+plan = Scheduler.plan
+Scheduler.plan = lambda self: dict(list(plan(self).items())[:1])
+Drafts.propose = MemoryTier.store = lambda *_: None
+Tiers.adopt = lambda self, known, read: known
+"""
+
+
+def test_shortcuts_that_are_not_taken_fail(faulty):
+    result = faulty(IDLE)
+    assert result.failed == SHORTCUTS
+    assert not any(result.detail[check].startswith("token ") for check in SHORTCUTS)
+
+
+def reply(*tokens):
+    """At each position, token + 1 was 0.1 behind and token + 2 was 3 behind."""
+    behind = {0: -1.0, 1: -1.1, 2: -4.0}
+    entries = [
+        Logprob(token, "", -1.0, [Alternative(token + n, "", x) for n, x in behind.items()])
+        for token in tokens
+    ]
+    done = Finished("length", 1, len(tokens), 0, 0, 0, 0, 0, Timings(0, 0, 0), logprobs=entries)
+    return [Reply("", done)]
+
+
+def test_replies_may_part_only_at_a_near_tie_and_only_with_a_tolerance():
+    cold = reply(10, 20, 30)
+    assert compare(cold, reply(10, 21, 99), 0.25) == "0 of 1 replies equal, 1 up to a near tie"
+    for tokens, tolerance in [
+        ((10, 21, 99), 0),
+        ((10, 21, 99), 0.05),
+        ((10, 22, 30), 0.25),
+        ((10, 99, 30), 0.25),
+        ((10, 20), 0.25),
+    ]:
+        with pytest.raises(Failure):
+            compare(cold, reply(*tokens), tolerance)
