@@ -74,7 +74,8 @@ class Replayer:
     def run(self, work: Pass, model: Model) -> Any:
         if not self._possible or len(work.tokens) > MAX_TOKENS or len(work.wanted) > MAX_LOGITS:
             return None
-        key = len(work.starts), len(work.tokens), len(work.wanted) or 1
+        # A recording's kernels are bound to the lanes' format.
+        key = len(work.starts), len(work.tokens), len(work.wanted) or 1, work.lanes[0][0].bits or 0
         program = self._programs.pop(key, None)
         if program is None:
             try:
