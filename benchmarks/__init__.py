@@ -1,0 +1,1 @@
+"""Times the driver beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""The programs under test, each behind its own interface."""

@@ -1,0 +1,80 @@
+"""Measurements that are not a race between peers. Each returns its readings by peer."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from benchmarks import models
+from benchmarks.peers.base import Failure, Setup, Unavailable
+from benchmarks.peers.driver import Pipe
+from benchmarks.peers.libraries import CLIENT, tsx
+from benchmarks.results import Readings, reading
+from benchmarks.texts import Ruler, Texts
+from benchmarks.workloads import WORKLOADS
+
+
+def bandwidth(model: Path, texts: Texts) -> dict[str, Readings]:
+    shape = (1 << 17, 1 << 10)
+    if mx.default_device() == mx.gpu:
+        on_gpu = mx.contiguous(mx.ones(shape))
+        times = timeit.repeat(lambda: mx.eval(on_gpu @ on_gpu[0]), number=1, repeat=20)
+    else:
+        matrix = np.ones(shape, np.float32)
+        times = timeit.repeat(lambda: matrix @ matrix[0], number=1, repeat=20)
+    return {"machine": {"read": reading(4 * shape[0] * shape[1] / min(times) / 1e9, "GB/s")}}
+
+
+def _footprint(model: Path, texts: Texts) -> tuple[int, int]:
+    """The driver's peak without its keys and values, and its weights, in bytes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        peer = Pipe(Setup(model, Path(scratch)))
+        try:
+            peer.start()
+            WORKLOADS["larger"].run(peer, texts, Ruler(model))
+            peak, stats = peer.peak_memory(), peer.call("stats")
+        finally:
+            peer.stop()
+    if peak is None:
+        raise Unavailable("peak memory is read on Linux only")
+    return peak - stats["cache"]["memory"]["bytes"], stats["memory"]["weights"]
+
+
+def memory(model: Path, texts: Texts) -> dict[str, Readings]:
+    (peak, weights), (interpreter, _) = (_footprint(each, texts) for each in (model, models.tiny()))
+    sizes = {"interpreter": interpreter, "weights": weights, "model's peak": peak - interpreter}
+    return {"driver": {name: reading(size / 1e6, "MB") for name, size in sizes.items()}}
+
+
+def client(model: Path, texts: Texts) -> dict[str, Readings]:
+    done = subprocess.run(
+        [tsx(), "bench/throughput.ts", "10"],
+        cwd=CLIENT,
+        env=os.environ | {"MLX_DRIVER_PYTHON": sys.executable, "NO_COLOR": "1"},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    # It exits with 1 below its target, so its table is what tells a result from a failure.
+    if not (rows := re.findall(r"│ +(\d+) +│ +(\d+) +│ +(\d+) +│ +'", done.stdout)):
+        raise Failure(done.stderr.strip()[-300:])
+    return {
+        peer: {f"{row[0]} at once": reading(float(row[column]), "tok/s") for row in rows}
+        for column, peer in ((1, "driver"), (2, "node"))
+    }
+
+
+PROBES: dict[str, tuple[str, Callable[[Path, Texts], dict[str, Readings]]]] = {
+    "bandwidth": ("a matrix-vector product over 512 MiB, best of 20", bandwidth),
+    "memory": (
+        "peak after 512 tokens in and 32 out, less KV and the interpreter (a tiny model's peak)",
+        memory,
+    ),
+    "client": ("the Node client's own benchmark on a tiny model, 10 paired rounds", client),
+}
