@@ -13,7 +13,7 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import convert, load
 
-from mlx_driver.backends.loading import load_text_model, select_device
+from mlx_driver.backends.loading import check_model, load_text_model, select_device
 from mlx_driver.utils.checkpoint import UNBOUNDED_CONTEXT, Checkpoint
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.settings import Settings
@@ -204,6 +204,14 @@ def test_a_vision_checkpoint_loads_as_its_language_model(tiny):
     whole = mlx_vlm.load(str(tiny("vlm")), trust_remote_code=False)[0]
     right = whole.language_model(mx.array([PROMPT])).logits
     assert mx.allclose(loaded(tiny("vlm"))(mx.array([PROMPT])), right, atol=1e-4)
+
+
+def test_only_gemma_3s_one_spare_token_may_exceed_the_embedding(model):
+    edit_json(model / "config.json", model_type="gemma3_text", vocab_size=262_144)
+    checkpoint = Checkpoint.resolve(str(model))
+    check_model(checkpoint, Settings(), 262_145)
+    with pytest.raises(DriverError, match="262146 tokens"):
+        check_model(checkpoint, Settings(), 262_146)
 
 
 def test_a_missing_gpu_or_optiq_package_is_named(model, monkeypatch):
