@@ -27,7 +27,7 @@ from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
 from mlx_driver.backends.sharding.leader import lead
 from mlx_driver.backends.sharding.team import Team
-from mlx_driver.backends.vision.choice import uses_vlm
+from mlx_driver.backends.vision.choice import is_assistant, uses_vlm
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
 
@@ -47,12 +47,6 @@ def _text_backend(
     return TextBackend(model)
 
 
-def _vision_backend(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> Backend:
-    from mlx_driver.backends.mlx_vlm import VisionBackend, load_vision_model
-
-    return VisionBackend(load_vision_model(checkpoint, settings, tokenizer_size))
-
-
 @contextmanager
 def assemble(
     settings: Settings,
@@ -63,16 +57,23 @@ def assemble(
 ) -> Iterator[Engine]:
     """Enter this on the thread that will run the engine. Leaving it finishes the cache writes."""
     select_device(settings)
-    if uses_vlm(checkpoint, settings):
-        backends = [_vision_backend(checkpoint, settings, tokenizer_size)]
+    assistant = alone = None
+    if on_vlm := uses_vlm(checkpoint, settings, drafter):
+        from mlx_driver.backends.mlx_vlm import VisionBackend, load_vision_model
+        from mlx_driver.backends.vision.alone import Alone, Assistant
+
+        model = load_vision_model(checkpoint, settings, tokenizer_size)
+        backends: list[Backend] = [VisionBackend(model)]
+        if drafter and is_assistant(drafter):
+            assistant, drafter = Assistant.load(drafter, settings), None
+            choose_ops(assistant.draft_model, settings)
     else:
         split = team.split if team else None
         backends = [_text_backend(checkpoint, settings, tokenizer_size, split)]
     if drafter:
         backends.append(_text_backend(drafter, replace(settings, adapter=None), tokenizer_size))
-    memory = Memory(
-        [backend.model for backend in backends], settings.memory, team.sharers if team else 1
-    )
+    models = [each.model for each in backends] + ([assistant.draft_model] if assistant else [])
+    memory = Memory(models, settings.memory, team.sharers if team else 1)
     ops = choose_ops(backends[0].model, settings)
     if team:
         runner = lead(team, backends[0], ops, checkpoint, settings, memory)
@@ -80,6 +81,8 @@ def assemble(
         runner = Runner(backends[0], ops, settings.kv_bits)
     budget = memory.free // 4 if settings.cache_memory is None else settings.cache_memory
 
+    if on_vlm:
+        alone = Alone(backends[0].model, runner, assistant)
     drafting = None
     if drafter:
         small = Runner(backends[1], choose_ops(backends[1].model, settings))
@@ -98,5 +101,5 @@ def assemble(
         disk = DiskTier(settings.cache_dir, settings.cache_disk, identity, writer, anywhere)
     tiers = Tiers(runner.new_state, MemoryTier(runner.ops, budget), disk)
     reuse = Reuse(tiers, HostFiles(identity, writer, anywhere))
-    yield Engine(runner, reuse, Drafts(drafting, anywhere), memory)
+    yield Engine(runner, reuse, Drafts(drafting, anywhere), memory, alone)
     writer.close()

@@ -37,7 +37,7 @@ def load_vision_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size
 
 
 def on_device(inputs: Inputs) -> dict[str, Any]:
-    return {name: mx.array(x) if isinstance(x, np.ndarray) else x for name, x in inputs.items()}
+    return dict(tree_map(lambda x: mx.array(x) if isinstance(x, np.ndarray) else x, inputs))
 
 
 class VisionBackend:

@@ -187,7 +187,11 @@ class Runner:
     ) -> Any:
         if self._head:
             self._head.wanted = wanted if self._mode.picks and len(wanted) < tokens.size else None
-        logits = self._backend(tokens, cache, feeds)
+        try:
+            logits = self._backend(tokens, cache, feeds)
+        finally:
+            if self._head:  # Others call the model too.
+                self._head.wanted = None
         if logits.shape[0] * logits.shape[1] != len(wanted):
             logits = self.ops.pick(logits, wanted)
         return self.ops.logits(logits).reshape(len(wanted), -1)

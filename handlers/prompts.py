@@ -49,7 +49,7 @@ def with_images(
 ) -> tuple[list[int], Media | None]:
     """The prompt's ids, which include those of the request's images."""
     if request.images:
-        if not (language.placer and language.checkpoint.is_vision):
+        if not language.placer:
             raise DriverError("images: this model takes text only", "unsupported")
         return language.placer.result().encode(prompt, request, limit)
     if isinstance(prompt, list):
@@ -69,6 +69,8 @@ def encode(language: Language, request: PromptRequest, prompt: str | list[int]) 
     ids, media = with_images(language, request, prompt, context)
     if not ids:
         raise DriverError("prompt: it holds no tokens")
+    if media is None and max(ids) >= width:  # Gemma 3's tokenizer has one token too many.
+        raise DriverError(f"prompt: the model has no embedding for its token {max(ids)}")
     if len(ids) >= context:
         raise DriverError(
             f"context length exceeded: the prompt has {len(ids)} tokens, and the model's context of"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlx_driver.backends.engine.job import Inbox
 from mlx_driver.backends.grammar import Planner
-from mlx_driver.backends.vision.choice import uses_vlm
+from mlx_driver.backends.vision.choice import is_assistant, uses_vlm
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.dialect import Dialect
 from mlx_driver.utils.errors import Code, DriverError
@@ -104,6 +104,8 @@ class Session:
 
     def _find_drafter(self, name: str) -> Checkpoint:
         drafter = self._resolve(name, None, None)
+        if is_assistant(drafter):  # It has no tokenizer, and mlx-vlm checks that it fits.
+            return drafter
         own = Vocabulary.load(drafter.folder, self.settings.trust_remote_code)
         if own.tokenizer.get_vocab() != self.language.vocabulary.tokenizer.get_vocab():
             message = f"--drafter {name} has another vocabulary than {self.settings.model}"

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from queue import Empty
+from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
@@ -21,6 +22,9 @@ from mlx_driver.backends.runner import Runner
 from mlx_driver.utils.events import Progress, Result, error_event
 from mlx_driver.utils.results import CacheStats, QueueStats, StatsResult
 
+if TYPE_CHECKING:
+    from mlx_driver.backends.vision.alone import Alone
+
 Step = dict[Task, list[Row]]
 PAUSE = 0.01  # Seconds between looks at replies that wait for the host to read.
 
@@ -30,13 +34,21 @@ def _rows(step: Step) -> list[Row]:
 
 
 class Engine:
-    def __init__(self, runner: Runner, reuse: Reuse, drafts: Drafts, memory: Memory) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        reuse: Reuse,
+        drafts: Drafts,
+        memory: Memory,
+        alone: "Alone | None" = None,
+    ) -> None:
         ops = runner.ops
         self._runner = runner
         self._tiers = reuse.tiers
         self._drafts = drafts
         self._memory = memory
         self._reuse = reuse
+        self._alone = alone  # True while it has requests.
         self._scheduler = Scheduler(
             memory.free, runner.state_bytes, ops.prefill_chunk, ops.shared_chunk
         )
@@ -47,8 +59,8 @@ class Engine:
     def run(self, inbox: Inbox) -> None:
         """Serve `inbox` until it yields None and all work is done."""
         scheduler, is_open, stepped = self._scheduler, True, False
-        while is_open or scheduler.running or scheduler.waiting:
-            idle = not (scheduler.running or scheduler.waiting)
+        while is_open or scheduler.running or scheduler.waiting or self._alone:
+            idle = not (scheduler.running or scheduler.waiting or self._alone)
             with contextlib.suppress(Empty):
                 item = inbox.get(block=idle or not stepped, timeout=None if idle else PAUSE)
                 while True:
@@ -56,7 +68,9 @@ class Engine:
                     self._take(item)
                     item = inbox.get_nowait()
             self._admit()
-            stepped = self._step() or not scheduler.running
+            stepped = self._step() or not (scheduler.running or self._alone)
+            if self._alone:
+                stepped |= self._alone.step()
 
     def _take(self, item: Job | StatsQuery | None) -> None:
         if item is None:
@@ -68,7 +82,9 @@ class Engine:
                 if item.target:
                     self._reuse.files.check_target(item.target.path)
                 kind = BeamTask if item.options.num_beams > 1 else Task
-                self._scheduler.add(kind(item, self._runner))
+                self._scheduler.check(task := kind(item, self._runner))
+                if self._alone is None or not self._alone.takes(task):
+                    self._scheduler.waiting.append(task)
         except Exception as error:
             item.reply.send(error_event(error))
 
@@ -244,6 +260,7 @@ class Engine:
     def _stats(self) -> StatsResult:
         scheduler, reuse, tiers = self._scheduler, self._reuse, self._tiers
         active = sum(s.state.nbytes for task in scheduler.running for s in task.sequences)
+        alone = len(self._alone or ())
         return StatsResult(
             self._memory.stats(active),
             CacheStats(
@@ -253,7 +270,9 @@ class Engine:
                 reuse.misses,
                 reuse.cached_tokens,
             ),
-            QueueStats(len(scheduler.running), len(scheduler.waiting)),
+            QueueStats(
+                len(scheduler.running) + bool(alone), len(scheduler.waiting) + max(alone - 1, 0)
+            ),
             self._steps,
             self._runner.computed_tokens,
         )

@@ -33,7 +33,7 @@ class Sampler:
     def __init__(self, xp: Any, options: Options) -> None:
         self.xp = xp
         self._options = options
-        self._greedy = (options.temperature or 0) < GREEDY_BELOW or options.top_k == 1
+        self.greedy = (options.temperature or 0) < GREEDY_BELOW or options.top_k == 1
         self._repeats = options.repetition_penalty not in (0, 1) and options.repetition_context_size
         self._counts = bool(options.presence_penalty or options.frequency_penalty)
         self._bias: Any = None
@@ -77,7 +77,7 @@ class Sampler:
         and unlike a cumulative sum is not thrown by rounding in the tail.
         """
         xp = self.xp
-        if self._greedy:
+        if self.greedy:
             return xp.argmax(logits, axis=-1)
         rows, width = logits.shape
         shifted = logits - xp.max(logits, axis=-1, keepdims=True)

@@ -28,7 +28,8 @@ class Scheduler:
     def reserved(self) -> int:
         return sum(self.running.values())
 
-    def add(self, task: Task) -> None:
+    def check(self, task: Task) -> None:
+        """Refuse a task that could never fit."""
         needed = task.width * self._state_bytes(len(task.keys))
         if needed > self._memory:
             raise DriverError(
@@ -36,7 +37,6 @@ class Scheduler:
                 f" the weights is {self._memory >> 20} MiB",
                 "limit_exceeded",
             )
-        self.waiting.append(task)
 
     def admit(self) -> bool:
         """Move tasks that now fit from waiting to running. Returns whether any did."""

@@ -22,8 +22,15 @@ _FAMILIES = {
     "qwen2_vl": Family(),
     "qwen2_5_vl": Family(),
     "qwen3_vl": Family(),
+    "qwen3_vl_moe": Family(),
+    "qwen3_5": Family(),
+    "qwen3_5_moe": Family(),
+    "gemma4": Family(),
+    "mistral3": Family(),
 }
 
 
 def family_of(config: dict[str, Any]) -> Family | None:
-    return None if "model_file" in config else _FAMILIES.get(config["model_type"])
+    # Gemma 4 attends both ways only when the whole prompt is in one pass.
+    at_once = config.get("text_config", {}).get("use_bidirectional_attention") == "vision"
+    return None if at_once or "model_file" in config else _FAMILIES.get(config["model_type"])

@@ -31,7 +31,7 @@ class Images:
     def __init__(
         self, pieces: dict[int, Piece], bidirectional: bool, whole: Callable[[], Inputs]
     ) -> None:
-        self.pieces = pieces  # By first position, ascending.
+        self.pieces = pieces  # By first position, ascending. Without any, the request runs alone.
         self.bidirectional = bidirectional
         self.whole = whole  # The inputs for all the images at once.
         self._starts = list(pieces)

@@ -1,8 +1,8 @@
 """Puts a request's images in the places that its prompt keeps for them."""
 
-import os
 import re
 from functools import partial
+from itertools import takewhile
 
 from mlx_driver.backends.vision.families import family_of
 from mlx_driver.backends.vision.media import Images, Piece
@@ -16,6 +16,10 @@ from mlx_driver.utils.prompt.prompter import Prompter
 from mlx_driver.utils.requests import Chat, ImagePart, Message, PromptRequest, TextPart
 
 
+def _agreeing(a: list[int], b: list[int]) -> int:
+    return sum(takewhile(bool, map(int.__eq__, a, b)))
+
+
 def _placeholder(prompter: Prompter, image_id: int | None) -> list[int]:
     """The control tokens that the template writes for an image, or else the config's one."""
 
@@ -27,8 +31,8 @@ def _placeholder(prompter: Prompter, image_id: int | None) -> list[int]:
         without, added = ids(), ids(ImagePart())
     except DriverError:
         return [] if image_id is None or image_id < 0 else [image_id]
-    shared = len(os.path.commonprefix([without, added]))
-    ending = len(os.path.commonprefix([without[shared:][::-1], added[shared:][::-1]]))
+    shared = _agreeing(without, added)
+    ending = _agreeing(without[shared:][::-1], added[shared:][::-1])
     controls = set(prompter.controls.values())
     marked = [at for at in range(shared, len(added) - ending) if added[at] in controls]
     return added[marked[0] : marked[-1] + 1] if marked else []
@@ -72,7 +76,7 @@ class Placer:
         if isinstance(prompt, str):
             self.check_count(prompt, sources)
         if not (self._family and self._pictures and self._ids):
-            raise DriverError("images: this architecture is not supported", "unsupported")
+            return self._encode_whole(prompt, request, limit)
         pictures: list[Picture] = []
         total = 0
         for index, source in enumerate(sources):
@@ -94,6 +98,28 @@ class Placer:
             ids, pieces = self._grow(prompt, pictures, sources, frame=True)
         whole = partial(self._pictures.together, pictures)
         return ids, Images(pieces, self._family.bidirectional, whole)
+
+    def _encode_whole(
+        self, prompt: str | list[int], request: PromptRequest, limit: int | None
+    ) -> tuple[list[int], Images]:
+        """For an architecture that runs alone. Its processor gets the prompt with the escapes
+        left in, so it cannot find a control token in anyone's text."""
+        if isinstance(prompt, list):
+            raise DriverError(
+                "prompt: this architecture takes images with text only", "unsupported"
+            )
+        plain, decoded = self._prompter.encode_text(prompt, limit), []
+        for index, source in enumerate(request.images):
+            subject = images.describe(index, source)
+            data = images.read(source, subject)
+            decoded.append(images.decode(data, request.max_image_size, subject))
+        opened = self._prompter.vocabulary.bos_id in plain[:1] and prompt.startswith(
+            self._spell(plain[:1])
+        )
+        special = self._processor.adds_special_tokens and not opened
+        # Made again when its turn comes: a queue of these would be far larger than its images.
+        whole = partial(self._processor, prompt, decoded, "images", special)
+        return whole()["input_ids"][0].tolist(), Images({}, False, whole)
 
     def _grow(
         self, given: list[int], pictures: list[Picture], sources: list[str], frame: bool = False
