@@ -23,4 +23,5 @@ def handle(session: Session, request: Render, reply: Reply) -> None:
 def format_test(session: Session, request: FormatTest, reply: Reply) -> None:
     language = session.language
     text = prompts.render(language, request, for_reply=True)
-    reply.send(Result(FormatTestResult(text, bool(language.vocabulary.template))))
+    applied = bool(language.vocabulary.template)
+    reply.send(Result(FormatTestResult(text, applied, request.messages if applied else None)))

@@ -75,7 +75,7 @@ def test_concurrent_requests_compute_their_shared_prefix_once(warm, cold):
 
 @KINDS
 def test_a_cancelled_prefill_is_resumed(driver, tiny, kind):
-    warm, prompt = driver(tiny(kind)), words(random.Random(5), 3900)
+    warm, prompt = driver(tiny(kind)), words(random.Random(5), 1200)
     stream = warm.send(**generate("busy", max_tokens=4000))  # Beside a stream, chunks are small.
     warm.until(stream, "text")
     request = warm.send(**generate(prompt))

@@ -143,5 +143,5 @@ def test_a_real_model_continues_its_primer_and_keeps_characters_whole():
         host.write(generate(prompt["formatted_prompt"], {"primer": "It is"}, max_tokens=4))
         assert host.stream()[0] == by_chat
         pieces = host.generate("🦊🦊🦊🦊🦊🦊🦊🦊", max_tokens=9).of_type("text")
-        assert pieces[0]["text"] == "🦊"
+        assert "".join(piece["text"] for piece in pieces) == "🦊🦊🦊"
         assert host.chat("cut \ud83d").text == host.chat("cut \ufffd").text

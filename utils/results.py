@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from mlx_driver.utils.requests import Message
+
 
 class RenderResult(Struct):
     formatted_prompt: str | None
@@ -11,7 +13,7 @@ class RenderResult(Struct):
 class FormatTestResult(Struct):
     formatted_prompt: str | None
     template_applied: bool
-    model_specific_processing: None = None
+    model_specific_processing: list[Message] | None
     error: str | None = None
 
 
