@@ -13,7 +13,7 @@ from mlx_driver.backends.cache.format import Block, Bytes, Content, Reader, Tens
 from mlx_driver.backends.cache.prefix import Checkpoint, Span
 
 
-def _tensor(name: str, array: mx.array, part: slice | None = None) -> tuple[Tensor, Bytes]:
+def to_bytes(name: str, array: mx.array, part: slice | None = None) -> tuple[Tensor, Bytes]:
     # numpy has no bfloat16, so the elements are handled as opaque bytes.
     view = memoryview(array)  # type: ignore[arg-type]
     data = np.frombuffer(view if view.c_contiguous else view.tobytes(), f"V{array.itemsize}")
@@ -22,7 +22,7 @@ def _tensor(name: str, array: mx.array, part: slice | None = None) -> tuple[Tens
     return Tensor(name, dtype, array.itemsize, data.shape), data.ravel().view(np.uint8)
 
 
-def _array(tensor: Tensor, data: Bytes, part: slice | None = None) -> mx.array:
+def from_bytes(tensor: Tensor, data: Bytes, part: slice | None = None) -> mx.array:
     dtype = getattr(mx, "bool_" if tensor.dtype == "bool" else tensor.dtype)
     opaque = dtype == mx.bfloat16
     values = data.view("uint16" if opaque else tensor.dtype).reshape(tensor.shape)
@@ -36,12 +36,12 @@ def span_contents(spans: list[Span], start: int, stop: int) -> Iterator[Content]
         first, last = max(span.start, start), min(span.stop, stop)
         if first < last:
             part = slice(first - span.start, last - span.start)
-            tensors = [_tensor(str(index), array, part) for index, array in enumerate(span.arrays)]
+            tensors = [to_bytes(str(index), array, part) for index, array in enumerate(span.arrays)]
             yield Content("span", first, last, tensors)
 
 
 def checkpoint_content(position: int, checkpoint: Checkpoint) -> Content:
-    tensors = [_tensor(name, array) for name, array in checkpoint.items()]
+    tensors = [to_bytes(name, array) for name, array in checkpoint.items()]
     return Content("checkpoint", position, position, tensors)
 
 
@@ -61,6 +61,6 @@ def read_checkpoint(reader: Reader, block: Block) -> Checkpoint:
 
 
 def _read(reader: Reader, block: Block, part: slice | None) -> dict[str, mx.array]:
-    arrays = reader.read(block, lambda tensor, data: _array(tensor, data, part))
+    arrays = reader.read(block, lambda tensor, data: from_bytes(tensor, data, part))
     mx.eval(arrays)
     return arrays

@@ -65,14 +65,14 @@ class _Mirror:
                 state.become(self._states[other], shared)
             case messages.Restore(_, length, shared, whole, cells):
                 spans, self._pieces = self._pieces, []
-                saved = {length: tensors.unpack_checkpoint(cells)}
+                saved = {length: tensors.unpack(cells)}
                 # Rank 0 has matched the keys. Here only their number counts.
                 state.restore(Prefix(np.zeros(length, np.int64), spans, saved), shared, whole)
             case messages.GetSpans(_, start):
                 for span in state.spans(start):
                     self._send(tensors.pack_span(span))
             case messages.GetCheckpoint():
-                self._send(messages.Cells(tensors.pack_checkpoint(state.checkpoint())))
+                self._send(messages.Cells(tensors.pack(state.checkpoint())))
 
 
 def follow(setup: messages.Setup, receive: Callable[[], Message], send: Send) -> NoReturn:

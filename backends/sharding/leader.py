@@ -72,7 +72,7 @@ class LeadState(State):
             self._team.tell(messages.GetCheckpoint(self.number))
             parts = [super().checkpoint()]
             for answer in self._team.gather(messages.Cells):
-                parts.append(tensors.unpack_checkpoint(answer.checkpoint))
+                parts.append(tensors.unpack(answer.checkpoint))
             mx.eval(parts)
         return {f"{rank}/{name}": x for rank, own in enumerate(parts) for name, x in own.items()}
 
@@ -97,7 +97,7 @@ class LeadState(State):
             for rank in range(1, team.size):
                 for span in spans:
                     team.send(rank, tensors.pack_span(_heads(span, rank, team.size)))
-                cells = tensors.pack_checkpoint(_cells(checkpoint, rank))
+                cells = tensors.pack(_cells(checkpoint, rank))
                 team.send(rank, messages.Restore(self.number, length, shared, whole, cells))
             own = [_heads(span, 0, team.size) for span in spans]
             super().restore(

@@ -10,6 +10,7 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
+from mlx_driver.backends.cache.format import Tensor
 from mlx_driver.utils.settings import Settings
 
 GREETING = b"mlx-driver rank\n"  # A login shell may print before it.
@@ -17,10 +18,7 @@ BEAT_SECONDS = 1.0
 _LENGTH_BYTES = 8
 
 
-class Tensor(Struct):
-    dtype: str
-    shape: list[int]
-    data: bytes
+Packed = tuple[Tensor, memoryview]
 
 
 class Message(Struct, tag=True):
@@ -88,14 +86,14 @@ class Piece(Message):
 
     start: int
     stop: int
-    arrays: list[Tensor]
+    arrays: list[Packed]
 
 
 class Restore(Verb):
     length: int
     shared: int
     whole: bool
-    checkpoint: dict[str, Tensor]
+    checkpoint: list[Packed]
 
 
 class GetSpans(Verb):
@@ -121,7 +119,7 @@ class Probed(Message):
 
 
 class Cells(Message):
-    checkpoint: dict[str, Tensor]
+    checkpoint: list[Packed]
 
 
 class Beat(Message):

@@ -12,21 +12,13 @@ from mlx_driver.backends.cache.fingerprint import fingerprint
 from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
 from mlx_driver.utils.checkpoint import Checkpoint
-from mlx_driver.utils.model_files import failing_as, load_error
+from mlx_driver.utils.model_files import failing_as
 from mlx_driver.utils.settings import Settings
-
-
-def check_shardable(checkpoint: Checkpoint, settings: Settings) -> None:
-    """The refusals that need no model."""
-    if settings.adapter is not None:
-        raise load_error("cannot shard a model with --adapter: merge it first, with mlx_lm.fuse")
-    if settings.backend == "vlm" or (settings.backend == "auto" and checkpoint.is_vision):
-        raise load_error("cannot shard a vision model: pass --text-only to shard its language part")
 
 
 def set_environment(settings: Settings, envs: list[str], sharers: int) -> None:
     """Apply a hostfile's variables, and divide the cores between the ranks on this machine."""
-    os.environ.update(entry.split("=", 1) for entry in envs)
+    os.environ.update(entry.partition("=")[::2] for entry in envs)
     if sys.platform == "linux" and sharers > 1 and not settings.stock_ops:
         from mlx_driver.backends.cpu.kernels.pool import thread_count
 

@@ -19,6 +19,7 @@ def _dismissed(seconds: float) -> bool:
 
 
 def _watch(own_addresses: list[str]) -> int:
+    parent = os.getppid()
     if _dismissed(PATIENCE):
         return 0
     for _ in range(_RETRIES):
@@ -28,7 +29,7 @@ def _watch(own_addresses: list[str]) -> int:
         if _dismissed(1):
             return 1
     print("mlx-driver: the next rank does not answer: is there a firewall?", file=sys.stderr)
-    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(parent, signal.SIGKILL)
     return 1
 
 

@@ -20,7 +20,7 @@ from mlx_driver.backends.sharding.messages import Message
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.events import error_event
-from mlx_driver.utils.model_files import failing_as
+from mlx_driver.utils.model_files import failing_as, load_error
 from mlx_driver.utils.settings import Settings
 
 MISSED_BEATS = 30
@@ -94,7 +94,6 @@ class Team:
         self._ending = threading.Lock()
 
     def start(self, settings: Settings, checkpoint: Checkpoint, tokenizer_size: int) -> None:
-        part.check_shardable(checkpoint, settings)
         cluster = self._cluster
         own = ring.free_addresses(cluster.hosts[0].ips)
         for rank, host in enumerate(cluster.hosts[1:], 1):
@@ -187,6 +186,8 @@ def team_for(
     if (cluster := cluster_of(settings)) is None:
         yield None
         return
+    if settings.adapter is not None:
+        raise load_error("cannot shard a model with --adapter: merge it first, with mlx_lm.fuse")
     with contextlib.closing(Team(cluster, abort)) as team:
         team.start(settings, checkpoint, tokenizer_size)
         yield team
