@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_driver.backends.cpu import functions, layers
+from mlx_driver.backends.cpu import functions, layers, pages
 from mlx_driver.backends.cpu.kernels import jit
 from mlx_driver.backends.cpu.ops import CpuOps
 from mlx_driver.backends.ops import Ops
@@ -14,8 +14,9 @@ def accelerate(model: nn.Module) -> Ops:
     if jit.host() is None:
         return Ops()
     modules = model.modules()
-    weights = [m["weight"] for m in modules if isinstance(m.get("weight"), mx.array)]
+    arrays = [x for module in modules for x in module.values() if type(x) is mx.array]
     functions.install({type(module) for module in modules})
     for module in modules:
         layers.convert(module)
-    return CpuOps(narrow=max(weights, key=lambda w: w.nbytes).dtype != mx.float32)
+    pages.enlarge(arrays)
+    return CpuOps(narrow=max(arrays, key=lambda x: x.nbytes).dtype != mx.float32)

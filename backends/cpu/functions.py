@@ -29,6 +29,7 @@ from mlx_driver.backends.cpu.tensor import (
 from mlx_driver.backends.libraries import lm_module
 
 _NO_OFFSET = np.zeros(1, np.int32)
+_ACTIVATIONS = ("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid")
 # Compiled helpers of model files whose bodies need nothing but kernels.
 _UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
 
@@ -166,6 +167,18 @@ def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> list[mx
     return [x[(*before, slice(a, b))] for a, b in zip((0, *cuts), (*cuts, size), strict=True)]
 
 
+def expand_dims(x: Held, axis: Any, **_: Any) -> Any:
+    return x.reshape(np.expand_dims(x.view, axis).shape)
+
+
+def reshape(x: Held, shape: Any, **_: Any) -> Any:
+    return x.reshape(shape)
+
+
+def sigmoid(x: Held, **_: Any) -> Any:
+    return elementwise("sigmoid", x)
+
+
 def _dispatching(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
     """`fast` for a Tensor, unless it answers None."""
 
@@ -183,8 +196,8 @@ def _dispatching(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callabl
 @functools.cache
 def _activations() -> dict[int, Callable[..., Any]]:
     """Replacements, by the id of the stock function."""
-    found = {"swiglu": lm_module("models.activations").swiglu}
-    found |= {name: getattr(nn, name) for name in rowwise.FORMULAS if "lu" in name[:4]}
+    found = {name: getattr(nn, name) for name in _ACTIVATIONS}
+    found["swiglu"] = lm_module("models.activations").swiglu
     return {
         id(stock): _dispatching(stock, functools.partial(elementwise, name))
         for name, stock in found.items()
@@ -195,7 +208,8 @@ def _activations() -> dict[int, Callable[..., Any]]:
 def _install_once() -> None:
     for fast in (rms_norm, layer_norm, rope, scaled_dot_product_attention):
         setattr(mx.fast, fast.__name__, _dispatching(getattr(mx.fast, fast.__name__), fast))
-    mx.split = _dispatching(mx.split, split)
+    for other in (split, expand_dims, reshape, sigmoid):
+        setattr(mx, other.__name__, _dispatching(getattr(mx, other.__name__), other))
 
 
 def _install_in(module: ModuleType) -> None:

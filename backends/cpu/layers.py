@@ -1,6 +1,8 @@
 """Gives a model's weighted layers kernels, by changing the class of each instance."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,20 +28,22 @@ class Weights:
     """A layer's weights as a matrix. Experts' matrices follow one another."""
 
     def __init__(self, layer: nn.Module) -> None:
-        self.sources = weight, scales, biases, bias = _sources(layer)
+        self.sources = _sources(layer)
+        weight, scales, biases, bias = self.sources
         self.matrix: matmul.Matrix | None = None
+        flat = isinstance(layer, nn.Conv2d)
+        rows = len(weight) if flat else math.prod(weight.shape[:-1])
+        if not weight.size or (bias is not None and bias.size != rows):
+            return
         if scales is None and weight.dtype in FLOATS:
             form = Format(FLOATS[weight.dtype], weight.itemsize * 8)
         elif biases is not None and scales.dtype == biases.dtype and scales.dtype in FLOATS:
-            form = Format(FLOATS[scales.dtype], layer.bits, layer.group_size)
+            form = Format(FLOATS[scales.dtype], layer.bits or 4, layer.group_size or 64)
+            if not scales.size == biases.size == weight.nbytes * 8 / form.bits / form.group:
+                return
         else:
             return
-        depth = weight.shape[-1] * weight.itemsize * 8 // form.bits
-        if isinstance(layer, nn.Conv2d):
-            depth = weight.size // len(weight)
-        rows = weight.nbytes * 8 // form.bits // max(depth, 1)
-        if not rows or (bias is not None and bias.size != rows):
-            return
+        depth = weight.nbytes * 8 // form.bits // rows
         for name in ("weight", "scales", "biases"):
             if layer.get(name) is not None and not memoryview(layer[name]).c_contiguous:
                 layer[name] = mx.contiguous(layer[name])
@@ -58,8 +62,8 @@ def _sources(layer: nn.Module) -> tuple[Any, ...]:
 
 
 def _matrix(layer: nn.Module) -> matmul.Matrix | None:
-    weights = layer.__dict__.get("_cpu")
-    if weights is None or any(a is not b for a, b in zip(weights.sources, _sources(layer))):  # noqa: B905
+    weights: Weights | None = layer.__dict__.get("_cpu")
+    if weights is None or not all(map(operator.is_, weights.sources, _sources(layer))):
         weights = layer.__dict__["_cpu"] = Weights(layer)
     return weights.matrix
 
@@ -165,7 +169,8 @@ _FAST: dict[Any, Fast] = {
     **{kind.__call__: _reducing for kind in _REDUCING},
     **{kind.__call__: _adopting(kind.__call__) for kind in (nn.RMSNorm, nn.LayerNorm, nn.RoPE)},
 }
-# mlx-lm and mlx-vlm each have these, and importing either file is slow.
+# Known by name, since mlx-vlm may not be installed.
+_EXPERT_FILES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
 _EXPERTS = ("SwitchLinear.__call__", "QuantizedSwitchLinear.__call__")
 
 
@@ -191,15 +196,11 @@ def _accelerated(kind: type) -> type:
     )
 
 
-_EXPERT_FILES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
-
-
 def convert(layer: nn.Module) -> None:
     layer.__class__ = _accelerated(type(layer))
     if "norm" in type(layer).__name__.lower():
         # Norms' few weights are widened once, instead of at each call.
         for name, value in list(layer.items()):
-            if isinstance(value, mx.array) and value.ndim == 1 and type(value) is not Tensor:
-                if (tensor := adopt(value)) is not None:
-                    mx.eval(tensor)
-                    layer[name] = tensor
+            if type(value) is mx.array and value.ndim == 1 and (tensor := adopt(value)) is not None:
+                mx.eval(tensor)
+                layer[name] = tensor

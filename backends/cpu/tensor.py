@@ -98,6 +98,9 @@ class Symbol(Opaque):
             raise Unrecordable("the model gathers")
         return Symbol(view, view.ctypes.data)
 
+    def split(self, *arguments: Any, **options: Any) -> Any:
+        return mx.split(self, *arguments, **options)  # type: ignore[arg-type]
+
 
 Held = Tensor | Symbol
 HELD = (Tensor, Symbol)

@@ -4,7 +4,7 @@ Every output is summed in the same order whatever the number of tokens, so a tok
 not depend on its company: one vector of partial sums per block of the depth, then a fixed tree.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mlx_driver.backends.cpu.kernels import pool
@@ -15,7 +15,7 @@ from mlx_driver.backends.cpu.kernels.jit import kernel, target
 ROWS = 4  # Weight rows in a register tile.
 DEPTH = 768  # The longest block: a tile's weights and tokens stay in the first-level cache.
 TOKENS = 132  # The most tokens in a task: they stay in the second-level cache.
-AHEAD = 4096  # Bytes of weights being fetched ahead of their use.
+AHEAD = 8192  # Bytes of weights being fetched ahead of their use.
 MIN_DEPTH, MAX_DEPTH = 32, 1 << 18
 
 
@@ -99,38 +99,30 @@ def multiply(
     whole = count // tile * tile if many else c.constant(0)
     decoded = c.scratch(ROWS * DEPTH)
     # Weights are fetched evenly over all the passes that use the ones before them.
-    ahead = Variable(weights + first_row * row_bytes + (band * row_bytes).max(AHEAD))
+    ahead = weights + first_row * row_bytes + (band * row_bytes).max(AHEAD)
     pace = c.constant(ROWS * stretch * form.bits // 8 * 256) // (whole // tile + 1)
     fetched = Variable(c.constant(0))
 
-    def stored(row: Value, k: Value) -> list[Callable[[], list[list[Value]]]]:
-        at = k.min(depth - step) if ragged else k
-        scalings = []
-        for r in range(ROWS):
-            skip = (row + r) * (depth // max(form.group, 1) * SIZES[form.dtype])
-            scalings.append(form.scaling(scales + skip, biases + skip, k))
-        starts = [weights + (row + r) * row_bytes + at // 8 * form.bits for r in range(ROWS)]
-        if ragged:
-            starts = [weights + (row + r) * row_bytes + at * (form.bits // 8) for r in range(ROWS)]
-        return [
-            lambda s=s: [  # type: ignore[misc]
-                form.decode(start + s * form.bits // 8, scaling)
-                for start, scaling in zip(starts, scalings, strict=True)
-            ]
-            for s in range(0, stretch, step)
-        ]
+    def stored(row: Value, k: Value) -> Iterator[list[list[Value]]]:
+        """For each step from element `k` on, the two vectors of each row of the tile."""
+        at = k.min(depth - step) * (form.bits // 8) if ragged else k // 8 * form.bits
+        sources = []
+        for own in (row + r for r in range(ROWS)):
+            skip = own * (depth // (form.group or 1) * SIZES[form.dtype])
+            scaling = form.scaling(scales + skip, biases + skip, k)
+            sources.append((weights + own * row_bytes + at, scaling))
+        for s in range(0, stretch, step):
+            yield [form.decode(start + s * form.bits // 8, scaling) for start, scaling in sources]
 
     def sweep(row: Value, start: Value, token: Value, height: int, fresh: bool) -> None:
         sums = [[Variable(c.floats(0)) for _ in range(ROWS)] for _ in range(height)]
         x = packed + token * padded * 4
         for k in c.range(start, (start + block).min(padded), stretch):
-            line = ahead.get() + (fetched.get() >> 8)
+            line = ahead + (fetched.get() >> 8)
             for i in range(lines):
                 (line + 64 * i).prefetch()
             fetched.set(fetched.get() + pace)
-            parts = stored(row, k) if fresh else []
-            for s in range(stretch // step):
-                pairs = parts[s]() if fresh else []
+            for s, pairs in enumerate(stored(row, k) if fresh else [[]] * (stretch // step)):
                 for half in (0, 1):
                     kept = decoded + (k - start) * (4 * ROWS) + (2 * s + half) * lanes * 4 * ROWS
                     slots = [kept + r * lanes * 4 for r in range(ROWS)]

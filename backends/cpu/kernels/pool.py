@@ -11,6 +11,7 @@ import math
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from mlx_driver.backends.cpu.kernels.jit import HEADER, kernel, target
 # Offsets in the shared state, a cache line or two apart. A share is `end << 32 | next task`.
 THREADS, EPOCH, COMMAND, UNFINISHED, SLEEPERS, SEMAPHORE, SHARES = 0, 128, 136, 256, 384, 512, 640
 SHARE = 128
-SPINS, YIELDS = 400, 1500  # An idle thread spins, then offers its core to others, then sleeps.
+# A waiting thread spins for so many nanoseconds, then offers its core to others, then sleeps.
+SPIN, SLEEP = 20_000, 400_000
 WORKSPACE = 16 << 20
 
 
@@ -53,12 +55,20 @@ def _execute(c: Code, command: Value, task: Value) -> None:
     c.do(f"call void {command.load('ptr').name}({command + HEADER}, {task})")
 
 
-def _wait(c: Code, rounds: Variable) -> None:
-    rounds.set(rounds.get() + 1)
+def _now(c: Code) -> Value:
     if c.target.triple.startswith("x86"):
         c.call("llvm.x86.sse2.pause", "void", 0)
-    with c.when(rounds.get() > SPINS):
+    reading = c.stack("[2 x i64]")
+    c.call("clock_gettime", "i32", 0, c.constant(time.CLOCK_MONOTONIC, "i32"), reading)
+    return reading.load("i64") * 10**9 + (reading + 8).load("i64")
+
+
+def _wait(c: Code, since: Value) -> Value:
+    """One round of waiting. Gives the time waited so far."""
+    waited = _now(c) - since
+    with c.when(waited > SPIN):
         c.call("sched_yield", "i32", 0)
+    return waited
 
 
 def _take_tasks(c: Code, state: Value, thread: Value) -> None:
@@ -81,22 +91,19 @@ def _take_tasks(c: Code, state: Value, thread: Value) -> None:
 @kernel("")
 def work(c: Code) -> None:
     """The life of worker number `index`; the arguments are the shared state."""
-    state, seen, idle = c.arguments, Variable(c.constant(0)), Variable(c.constant(0))
+    state, seen, since = c.arguments, Variable(c.constant(0)), Variable(_now(c))
     forever = c.label()
     epoch = _read(state + EPOCH)
     with c.when(epoch > seen.get(), then=forever):
         seen.set(epoch)
         _take_tasks(c, state, c.index)
-        idle.set(0)
-    _wait(c, idle)
-    with c.when(idle.get() < SPINS + YIELDS, then=forever):
-        pass
-    # A command published just now is missed, which is harmless: the caller does it alone.
-    _change("add", state + SLEEPERS, 1)
-    c.call("sem_wait", "i32", 0, state + SEMAPHORE)
-    idle.set(0)
-    with c.when(c.constant(1, "i1"), then=forever):
-        pass
+        since.set(_now(c))
+    with c.when(_wait(c, since.get()) > SLEEP):
+        # A command published just now is missed, which is harmless: the caller does it alone.
+        _change("add", state + SLEEPERS, 1)
+        c.call("sem_wait", "i32", 0, state + SEMAPHORE)
+        since.set(_now(c))
+    c.do(f"br label %{forever}\nunreached:")
 
 
 @kernel("")
@@ -122,10 +129,14 @@ def dispatch(c: Code) -> None:
                 for _ in c.range(0, _change("xchg", state + SLEEPERS, 0)):
                     c.call("sem_post", "i32", 0, state + SEMAPHORE)
             _take_tasks(c, state, c.constant(0))
-            waited = Variable(c.constant(0))
-            again = c.label()
-            with c.when(_read(state + UNFINISHED) > 0, then=again):
-                _wait(c, waited)
+            with c.when(_read(state + UNFINISHED) > 0):
+                since = _now(c)
+                again = c.label()
+                with (
+                    c.when(_read(state + UNFINISHED) > 0, then=again),
+                    c.when(_wait(c, since) > SLEEP),
+                ):
+                    c.call("usleep", "i32", 0, c.constant(1, "i32"))  # Frees a core for the worker.
         at.set(command + (command + 8).load("i64"))
 
 

@@ -47,6 +47,7 @@ FORMULAS: dict[str, Callable[[Value, Value], Value]] = {
     "mul": lambda a, b: a * b,
     "truediv": lambda a, b: a / b,
     "swiglu": lambda a, b: _gated(a, a) * b,
+    "sigmoid": lambda a, _: _gated(a.like(1), a),
     "silu": lambda a, _: _gated(a, a),
     "gelu": lambda a, _: _gelu(a),
     "gelu_approx": lambda a, _: _gated(a, a * (a * a).fma(_TANH * 0.044715, _TANH)),

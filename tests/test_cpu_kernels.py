@@ -1,0 +1,248 @@
+"""Each CPU kernel against MLX's own operation, at awkward sizes and for each kind of processor."""
+
+import copy
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+
+pytest.importorskip("llvmlite")
+
+from mlx_driver.backends.cpu import accelerate
+from mlx_driver.backends.cpu.kernels import attention, jit, keep, matmul, pool, rowwise
+from mlx_driver.backends.cpu.kernels.formats import Format
+from mlx_driver.backends.cpu.kernels.ir import Target
+from mlx_driver.backends.cpu.tensor import Tensor, adopt
+
+pytestmark = pytest.mark.skipif(jit.host() is None, reason="this processor runs stock MLX")
+
+
+def normal(*shape):
+    return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32))
+
+
+def check(got, expected, tolerance=2e-5):
+    """A kernel made `got`, and MLX and the kernels both see the expected values in it."""
+    assert type(got) is Tensor
+    for seen in (got.view, np.array(mx.array(got))):
+        np.testing.assert_allclose(seen, expected, rtol=tolerance, atol=tolerance, strict=True)
+
+
+def pair(layer):
+    """The layer accelerated, and its stock float32 twin."""
+    stock = copy.deepcopy(layer)
+    stock.set_dtype(mx.float32)
+    accelerate(layer)
+    return layer, stock
+
+
+@pytest.fixture(autouse=True)
+def installed():
+    mx.random.seed(0)
+    accelerate(nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16])
+@pytest.mark.parametrize("depth, rows", [(32, 4), (45, 7), (588, 130), (1600, 70)])
+def test_linear(dtype, depth, rows):
+    layer = nn.Linear(depth, rows)
+    layer.set_dtype(dtype)
+    layer, stock = pair(layer)
+    x = normal(140, depth)
+    whole = layer(x)
+    check(whole, stock(x))
+    for tokens in range(1, 14):
+        assert np.array_equal(layer(x[:tokens]), whole[:tokens])
+
+
+@pytest.mark.parametrize(
+    "bits, group", [(2, 32), (3, 64), (4, 32), (4, 64), (5, 64), (6, 64), (8, 128)]
+)
+def test_quantised_embedding_and_head(bits, group):
+    layer = nn.Embedding(37, 896)
+    layer.set_dtype(mx.float16 if group == 32 else mx.bfloat16)
+    layer, stock = pair(layer.to_quantized(group, bits))
+    ids = mx.array([[0, 36, 5, -1]])
+    check(layer(ids), stock(ids))
+    for tokens in (1, 9):
+        check(layer.as_linear(normal(tokens, 896)), stock.as_linear(normal(tokens, 896)))
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+def test_other_quantisation_modes_run_in_mlx(mode):
+    layer, stock = pair(nn.Linear(64, 8).to_quantized(mode=mode))
+    assert np.array_equal(layer(adopt(normal(3, 64))), stock(normal(3, 64)))
+
+
+def test_more_tokens_than_the_workspace_holds():
+    layer, stock = pair(nn.Linear(8192, 4))
+    x = normal(pool.WORKSPACE // 4 // 8192 + 3, 8192)
+    check(layer(x), stock(x))
+
+
+def test_ids_outside_the_embedding_give_zeros():
+    layer, _ = pair(nn.Embedding(5, 40))
+    ids = mx.array([5, -6, 2**31 - 1, 2**32 + 1], mx.int64)
+    check(layer(ids), np.zeros((4, 40), np.float32))
+
+
+def test_replaced_and_transposed_weights_are_followed():
+    layer, _ = pair(nn.Linear(32, 8, bias=False))
+    layer(normal(2, 32))
+    layer.weight = normal(32, 8).T
+    check(layer(normal(2, 32)), normal(2, 32) @ normal(32, 8))
+
+
+def test_patch_convolution():
+    layer, stock = pair(nn.Conv2d(3, 10, 4, stride=4))
+    check(layer(normal(2, 13, 9, 3)), stock(normal(2, 13, 9, 3)))
+
+
+def test_a_layer_still_works_inside_a_compiled_function():
+    layer, stock = pair(nn.Linear(32, 8))
+    got = mx.compile(lambda x: layer(x))(normal(2, 32))
+    np.testing.assert_allclose(got, stock(normal(2, 32)), atol=1e-6)
+
+
+EXPRESSIONS = {
+    "silu": lambda x: nn.silu(x * 30),
+    "gelu": lambda x: nn.gelu(x * 3),
+    "gelu_approx": lambda x: nn.gelu_approx(x * 9),
+    "gelu_fast_approx": lambda x: nn.gelu_fast_approx(x),
+    "sigmoid": lambda x: mx.sigmoid(x * 50),
+    "arithmetic": lambda x: (1 + x * normal(70) - x / 3) * mx.array(0.5) + x,
+    "rms_norm": lambda x: mx.fast.rms_norm(x.swapaxes(1, 2), normal(70), 1e-5),
+    "layer_norm": lambda x: mx.fast.layer_norm(x + 5, normal(70), normal(70), 1e-5),
+    "bare_norm": lambda x: mx.fast.layer_norm(x[..., 3:9], None, None, 1e-5),
+    "views": lambda x: x.transpose(0, 2, 1, 3).reshape(2, 5, -1)[1, None, -3:].squeeze(0),
+    "transposed": lambda x: x.swapaxes(2, 3).flatten(1),
+    "split": lambda x: mx.expand_dims(mx.split(x, [10, 30], axis=-1)[1], 1) * 2,
+    "rope": lambda x: nn.RoPE(70, base=1e5)(x, offset=30000),
+    "partial_rope": lambda x: nn.RoPE(36, True, scale=0.5)(x, offset=mx.array([3, 900])),
+    "rope_periods": lambda x: mx.fast.rope(
+        x, 6, traditional=False, base=None, scale=1.0, offset=9, freqs=mx.array([1, 7, mx.inf])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_expression(name):
+    x = normal(2, 3, 5, 70)
+    mx.disable_compile()
+    try:
+        check(EXPRESSIONS[name](adopt(x)), EXPRESSIONS[name](x))
+    finally:
+        mx.enable_compile()
+
+
+def test_an_update_in_place_reaches_aliases_but_not_views():
+    results = []
+    for x in (normal(2, 8), adopt(normal(2, 8)) + 0):
+        alias, view = x, x.reshape(16)
+        x *= 2
+        doubled = alias + 1
+        x[0] = 5
+        x += 1
+        results.append(np.concatenate([np.ravel(y * 3) for y in (alias, view, doubled)]))
+    assert np.array_equal(*results)
+
+
+@pytest.mark.parametrize("mask", [None, "causal"])
+@pytest.mark.parametrize(
+    "heads, key_heads, width, seen, key_dim, dim",
+    [
+        (1, 1, 1, 1, 64, 64),
+        (6, 2, 1, 700, 64, 64),
+        (4, 4, 300, 300, 22, 72),
+        (5, 1, 7, 257, 64, 64),
+    ],
+)
+def test_attention(mask, heads, key_heads, width, seen, key_dim, dim):
+    q = normal(2, width, heads, key_dim).swapaxes(1, 2)
+    k, v = normal(2, seen, key_heads, key_dim).swapaxes(1, 2) * 2, normal(2, key_heads, seen, dim)
+    got, expected = (
+        mx.fast.scaled_dot_product_attention(x, k, v, scale=0.2, mask=mask) for x in (adopt(q), q)
+    )
+    check(got, expected)
+
+
+def test_callers_on_several_threads_get_their_own_results():
+    layer, _ = pair(nn.Linear(256, 256))
+    inputs = [adopt(normal(tokens, 256)) for tokens in range(1, 9)]
+    expected = [layer(x).view for x in inputs]
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda x: layer(x).view, inputs * 100))
+    assert all(map(np.array_equal, results, expected * 100))
+
+
+def test_idle_workers_sleep():
+    pair(nn.Linear(256, 256))[0](normal(64, 256))
+    time.sleep(0.5)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.1
+
+
+def test_kernels_compile_for_aarch64():
+    arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
+    jit.llvm.initialize_all_targets()
+    jit.llvm.initialize_all_asmprinters()
+    half, packed = Format("float16", 16), Format("bfloat16", 4, 64)
+    for kernel, variant in [
+        (pool.work, ()),
+        (pool.dispatch, ()),
+        (matmul.multiply, (packed, False, True)),
+        (attention.attend, (half, packed, 64, 64, True)),
+        (keep.keep, (half, packed, 64, 64)),
+        (rowwise.rotate, (64, 64, False)),
+        (rowwise.elementwise, ("gelu", "number")),
+    ]:
+        made = jit.assemble(kernel.code(arm, variant), "kernel")
+        assert made[18] == 183  # ELF's number for this machine.
+
+
+@pytest.mark.parametrize("lanes, registers", [(8, 16), (4, 32)], ids=["avx2", "neon-shaped"])
+def test_kernels_for_narrower_vectors(lanes, registers):
+    if jit.target().lanes <= lanes:
+        pytest.skip("this processor's own kernels are no wider")
+    narrow = dataclasses.replace(
+        jit.target(), cpu="haswell", features="", lanes=lanes, registers=registers
+    )
+    script = (
+        "import sys, pytest; from mlx_driver.backends.cpu.kernels import jit; "
+        f"Target = jit.Target; jit.host(); jit.host = lambda: {narrow!r}; sys.exit(pytest.main())"
+    )
+    chosen = "linear or quantised or expression or attention or any_bit"
+    files = [__file__, __file__.replace("kernels.py", "models.py")]
+    command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_kernel_cache_is_reused_repaired_and_optional(tmp_path):
+    script = (
+        "import mlx.core as mx; from mlx_driver.backends.cpu.tensor import adopt; "
+        "print((adopt(mx.ones(3)) + 2).tolist())"
+    )
+
+    def run(home):
+        environment = os.environ | {"XDG_CACHE_HOME": str(home)}
+        output = subprocess.check_output([sys.executable, "-c", script], env=environment)
+        assert output == b"[3.0, 3.0, 3.0]\n"
+        return {path: path.stat().st_ino for path in home.glob("*/kernels/*/*")}
+
+    first = run(tmp_path)
+    damaged = next(iter(first))
+    whole = damaged.read_bytes()
+    damaged.write_bytes(whole[:100] + bytes(len(whole) - 100))
+    second = run(tmp_path)
+    assert [path for path in first if first[path] != second[path]] == [damaged]
+    assert damaged.read_bytes() == whole
+    assert not run(damaged)  # A file, where no folder can be made.

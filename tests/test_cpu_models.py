@@ -1,0 +1,202 @@
+"""Accelerated models of many architectures, against the same models on stock MLX."""
+
+import importlib
+from itertools import pairwise
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_map
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.lora import LoRALinear
+
+from mlx_driver.backends.base import Feed
+from mlx_driver.backends.mlx_lm import TextBackend
+from mlx_driver.backends.ops import Ops
+from mlx_driver.backends.runner import Runner
+
+accelerate = pytest.importorskip("mlx_driver.backends.cpu").accelerate
+
+# Every architecture takes the fields that it knows.
+CONFIG = {
+    **dict.fromkeys(["hidden_size", "n_embd", "d_model", "model_dim", "hidden_dim"], 64),
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4),
+    **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads"], 4),
+    **dict.fromkeys(["intermediate_size", "ffn_hidden_size", "intermediate_size_mlp"], 128),
+    **dict.fromkeys(["max_position_embeddings", "n_ctx", "n_positions"], 512),
+    **dict.fromkeys(["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"], 1e-5),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 64),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "kv_lora_rank"], 32),
+    **dict.fromkeys(["linear_conv_kernel_dim", "conv_kernel", "linear_num_value_heads"], 4),
+    **dict.fromkeys(["num_experts_per_tok", "linear_num_key_heads", "num_key_value_heads"], 2),
+    **dict.fromkeys(["full_attention_interval", "sliding_window_pattern"], 2),
+    **dict.fromkeys(["head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16),
+    **dict.fromkeys(["decoder_sparse_step", "n_shared_experts", "n_group", "topk_group"], 1),
+    **dict.fromkeys(["tie_word_embeddings", "use_bias", "attention_bias", "mlp_bias"], False),
+    **dict.fromkeys(["norm_topk_prob", "use_conv_bias"], True),
+    **dict.fromkeys(["rope_theta", "rotary_emb_base"], 10000.0),
+    **dict.fromkeys(["partial_rotary_factor", "rotary_pct", "logit_scale"], 0.5),
+    "vocab_size": 99,
+    "sliding_window": 16,
+    "q_lora_rank": 32,
+    "state_size": 16,
+    "time_step_rank": 4,
+    "mlp_only_layers": [],
+    "rope_scaling": None,
+    "routed_scaling_factor": 1.0,
+    "first_k_dense_replace": 1,
+}
+
+
+def build(name, kind="float32", widened=False):
+    """`widened` holds the same values in float32, so that stock MLX computes in float32 too."""
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    mx.random.seed(0)
+    model = module.Model(module.ModelArgs.from_dict(CONFIG | {"model_type": name}))
+    rng = np.random.default_rng(0)
+
+    def jitter(x):
+        real = mx.issubdtype(x.dtype, mx.floating)
+        return x + mx.array(rng.normal(0, 0.05, x.shape), mx.float32) if real else x
+
+    model.update(tree_map(jitter, model.parameters()))
+    model.set_dtype(getattr(mx, kind, mx.bfloat16))
+    if kind == "4bit":
+        nn.quantize(
+            model,
+            32,
+            class_predicate=lambda _, m: (
+                hasattr(m, "to_quantized") and m.weight.shape[-1] % 32 == 0
+            ),
+        )
+    if widened:
+        model.set_dtype(mx.float32)
+    model.eval()
+    mx.eval(model.parameters())
+    return model
+
+
+TOKENS = list(range(3, 40))
+RECORDED = ["llama", "qwen3", "gemma3_text", "phi3", "cohere2", "starcoder2", "gpt_neox"]
+OTHERS = ["gpt2", "gemma2", "mamba", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
+
+
+def stock_logits(model, tokens=TOKENS):
+    return np.array(model(mx.array([tokens]), cache=make_prompt_cache(model))[0])
+
+
+def start(model, kv_bits=None):
+    return Runner(TextBackend(model), accelerate(model), kv_bits)
+
+
+def in_pieces(runner, tokens, cuts):
+    """All logits, with each piece after the first sharing its pass with another sequence."""
+    state, other, logits = runner.new_state(), runner.new_state(), []
+    for a, b in pairwise([0, *cuts, len(tokens)]):
+        company = [Feed(other, [7, 8], 1)] if a else []
+        logits.append(runner.forward([*company, Feed(state, tokens[a:b], b - a)])[-1])
+    return np.concatenate(logits)
+
+
+def error(got, expected):
+    return np.abs(got - expected).max() / expected.std()
+
+
+@pytest.fixture(autouse=True)
+def no_compiler():
+    """Stock MLX would spend seconds in the C++ compiler."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.mark.parametrize("name", RECORDED + OTHERS)
+def test_logits_are_those_of_stock_mlx(name):
+    got = in_pieces(start(build(name)), TOKENS, [30, 31])
+    assert error(got, stock_logits(build(name))) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "float16", "4bit"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "mixtral", "mamba"])
+def test_narrow_weights_are_computed_with_in_float32(name, kind):
+    got = in_pieces(start(build(name, kind)), TOKENS, [30, 31])
+    assert error(got, stock_logits(build(name, kind, widened=True))) < 5e-3
+
+
+@pytest.mark.parametrize(
+    "name, kind, kv_bits",
+    [("llama", "float32", None), ("gemma3_text", "bfloat16", None), ("qwen3", "4bit", 4)],
+)
+def test_logits_do_not_depend_on_chunks_or_company_in_any_bit(name, kind, kv_bits):
+    runner, tokens = start(build(name, kind), kv_bits), [i * i % 97 for i in range(600)]
+    whole = in_pieces(runner, tokens, [])
+    cuts = [1, 2, 9, 60, 255, 256, 258, 500, 511, 514, 590, 599]
+    assert np.array_equal(in_pieces(runner, tokens, cuts), whole)
+
+
+@pytest.mark.parametrize("bits, bound", [(8, 0.03), (4, 0.5)])
+def test_quantised_keys_are_read_as_mlx_reads_them(bits, bound):
+    runner = start(build("llama"), bits)
+    assert 0 < error(in_pieces(runner, TOKENS, [30]), stock_logits(build("llama"))) < bound
+    state = runner.new_state()
+    runner.forward([Feed(state, TOKENS, 0)])
+    queries = mx.random.normal((1, 4, 3, 16))
+    arguments = queries, state.lanes[:1], [3], 0.25, None, None
+    np.testing.assert_allclose(runner.ops.attend(*arguments), Ops().attend(*arguments), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_repeated_step_runs_no_model_code(name, monkeypatch):
+    model = build(name)
+    runner = start(model)
+    state = runner.new_state()
+    runner.forward([Feed(state, TOKENS[:-1], 0)])
+    monkeypatch.setattr(type(model), "__call__", None)
+    (got,) = runner.forward([Feed(state, TOKENS[-1:], 1)])
+    monkeypatch.undo()
+    assert error(got, stock_logits(build(name))[-1:]) < 1e-4
+
+
+def test_a_model_that_branches_on_position_is_not_replayed(monkeypatch):
+    model = build("llama")
+    plain = type(model).__call__
+
+    def late_doubling(self, tokens, cache):
+        factor = 2 if cache[0].offset == 20 else 1
+        return plain(self, tokens, cache) * factor
+
+    monkeypatch.setattr(type(model), "__call__", late_doubling)
+    runner = start(model)
+    state = runner.new_state()
+    runner.forward([Feed(state, TOKENS[:20], 0)])
+    (got,) = runner.forward([Feed(state, TOKENS[20:21], 1)])
+    assert error(got, 2 * stock_logits(build("llama"))[20:21]) < 1e-4
+
+
+def test_lora_layers_keep_their_update():
+    models = [build("llama"), build("llama")]
+    for model in models:
+        mx.random.seed(1)
+        mlp = model.layers[0].mlp
+        mlp.up_proj = LoRALinear.from_base(mlp.up_proj)
+        mlp.up_proj.lora_b = mx.random.normal(mlp.up_proj.lora_b.shape)
+    assert error(in_pieces(start(models[0]), TOKENS, [30]), stock_logits(models[1])) < 1e-4
+
+
+def test_other_models_in_the_process_compute_as_before():
+    other = build("gemma3_text", "bfloat16")
+    start(build("gemma3_text", "bfloat16"))
+    logits = other(mx.array([TOKENS]))
+    assert type(logits) is mx.array
+    assert logits.dtype == mx.bfloat16
+
+
+def test_cached_keys_of_another_shape_are_refused():
+    runner = start(build("llama"))
+    state = runner.new_state()
+    runner.forward([Feed(state, TOKENS, 0)])
+    state.lanes[0].arrays = [mx.zeros((1, 1, 256, 16))] * 2
+    with pytest.raises(ValueError, match="do not fit"):
+        runner.forward([Feed(state, [1], 1)])
