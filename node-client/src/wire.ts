@@ -353,7 +353,7 @@ export interface FormatTest {
 export interface FormatTestResult {
   formatted_prompt: string | null;
   template_applied: boolean;
-  model_specific_processing?: null;
+  model_specific_processing: Message[] | null;
   error?: string | null;
 }
 export interface Generate {
