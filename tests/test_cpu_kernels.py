@@ -31,7 +31,7 @@ def normal(*shape):
 def check(got, expected, tolerance=2e-5):
     """A kernel made `got`, and MLX and the kernels both see the expected values in it."""
     assert type(got) is Tensor
-    for seen in (got.view, np.array(mx.array(got))):
+    for seen in (got.host, np.array(mx.array(got))):
         np.testing.assert_allclose(seen, expected, rtol=tolerance, atol=tolerance, strict=True)
 
 
@@ -142,6 +142,10 @@ def test_expression(name):
         mx.enable_compile()
 
 
+def test_a_tensors_own_fields_hide_nothing_of_mlx():
+    assert not set(Tensor.__slots__) & set(dir(mx.array))
+
+
 def test_an_update_in_place_reaches_aliases_but_not_views():
     results = []
     for x in (normal(2, 8), adopt(normal(2, 8)) + 0):
@@ -176,9 +180,9 @@ def test_attention(mask, heads, key_heads, width, seen, key_dim, dim):
 def test_callers_on_several_threads_get_their_own_results():
     layer, _ = pair(nn.Linear(256, 256))
     inputs = [adopt(normal(tokens, 256)) for tokens in range(1, 9)]
-    expected = [layer(x).view for x in inputs]
+    expected = [layer(x).host for x in inputs]
     with ThreadPoolExecutor(4) as threads:
-        results = list(threads.map(lambda x: layer(x).view, inputs * 100))
+        results = list(threads.map(lambda x: layer(x).host, inputs * 100))
     assert all(map(np.array_equal, results, expected * 100))
 
 

@@ -50,11 +50,11 @@ CONFIG = {
 }
 
 
-def build(name, kind="float32", widened=False):
+def build(name, kind="float32", widened=False, **changes):
     """`widened` holds the same values in float32, so that stock MLX computes in float32 too."""
     module = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
-    model = module.Model(module.ModelArgs.from_dict(CONFIG | {"model_type": name}))
+    model = module.Model(module.ModelArgs.from_dict(CONFIG | {"model_type": name} | changes))
     rng = np.random.default_rng(0)
 
     def jitter(x):
@@ -116,6 +116,15 @@ def no_compiler():
 def test_logits_are_those_of_stock_mlx(name):
     got = in_pieces(start(build(name)), TOKENS, [30, 31])
     assert error(got, stock_logits(build(name))) < 1e-4
+
+
+@pytest.mark.parametrize("scaling", ["linear", "llama3", "yarn"])
+def test_scaled_rope_is_that_of_stock_mlx(scaling):
+    changes = {"rope_scaling": {"type": scaling, "factor": 4.0}}
+    expected = stock_logits(build("llama", **changes))
+    model = build("llama", **changes)
+    assert error(in_pieces(start(model), TOKENS, [30, 31]), expected) < 1e-4
+    assert error(stock_logits(model), expected) < 1e-4  # With no recording.
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "4bit"])

@@ -35,18 +35,18 @@ _UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
 
 
 def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
-    shape, factors = x.view.shape, []
+    shape, factors = x.host.shape, []
     for given in (weight, bias):
         factor = None if given is None else adopt(given)
-        if given is not None and (factor is None or factor.view.shape != shape[-1:]):
+        if given is not None and (factor is None or factor.host.shape != shape[-1:]):
             return None
         factors.append(None if factor is None else dense(factor))
     x, stride, count = rows(x)
     y = empty(shape)
     tasks, each = pool.split(count, shape[-1])
     variant = centred, weight is not None, bias is not None
-    addresses = [0 if factor is None else factor.at for factor in factors]
-    arguments = x.at, stride, *addresses, eps, y.at, count, shape[-1], each
+    addresses = [0 if factor is None else factor.pointer for factor in factors]
+    arguments = x.pointer, stride, *addresses, eps, y.pointer, count, shape[-1], each
     launch(rowwise.normalize(variant, tasks, *arguments))
     return y
 
@@ -76,7 +76,7 @@ def _reciprocals(periods: bytes) -> tuple[NDArray[np.float32], int]:
 
 def by_head(x: Held) -> Held:
     """[batch, heads, length, dim] with each head's vector dense."""
-    return x if x.view.strides[3] == 4 else dense(x)
+    return x if x.host.strides[3] == 4 else dense(x)
 
 
 def rope(
@@ -87,37 +87,33 @@ def rope(
     base: float | None,
     scale: float,
     offset: Any,
-    freqs: mx.array | None = None,
+    freqs: Any = None,
     **_: Any,
 ) -> Any:
     if x.ndim != 4 or dims % 2 or not 0 < dims <= x.shape[3] or (base is None) == (freqs is None):
         return None
-    batch, heads, length, dim = x.view.shape
+    batch, heads, length, dim = x.host.shape
     if freqs is None:
         table = _frequencies(dims, base)
     elif type(freqs) is Symbol:
         return None
     elif freqs.shape == (dims // 2,) and (periods := adopt(freqs)) is not None:
-        table = _reciprocals(periods.view.tobytes())
+        table = _reciprocals(periods.host.tobytes())
     else:
         return None
     offsets = _NO_OFFSET
     if type(offset) is not int:
-        if not (isinstance(offset, mx.array) and offset.shape in ((), (1,), (batch,))):
+        if getattr(offset, "shape", None) not in ((), (1,), (batch,)) or not evaluated(offset):
             return None
-        if type(offset) is Integers:
-            offsets, offset = offset.view, 0
-        elif evaluated(offset):
-            offsets, offset = np.array(offset, np.int32).ravel(), 0
-        else:
-            return None
-    x, y = by_head(x), empty(x.view.shape)
+        offsets = offset.host if type(offset) is Integers else np.array(offset, np.int32).ravel()
+        offset = 0
+    x, y = by_head(x), empty(x.host.shape)
     tasks, each = pool.split(batch * length, heads * dim)
     command = rowwise.rotate(
         (dim, dims, bool(traditional)),
         tasks,
-        *(x.at, *x.view.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
-        *(offset, scale, y.at, heads, length, batch * length, each),
+        *(x.pointer, *x.host.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
+        *(offset, scale, y.pointer, heads, length, batch * length, each),
     )
     launch(command, table, offsets)
     return y
@@ -126,7 +122,7 @@ def rope(
 def _by_row(x: Held) -> tuple[Held, int, int]:
     """`x`, and how many of its rows lie from head to head and from token to token."""
     x = by_head(x)
-    size, (_, head, token, _) = x.shape[3] * 4, x.view.strides
+    size, (_, head, token, _) = x.shape[3] * 4, x.host.strides
     if (head % size and x.shape[1] > 1) or (token % size and x.shape[2] > 1):
         return _by_row(dense(x))
     return x, head // size, token // size
@@ -140,7 +136,7 @@ def scaled_dot_product_attention(
         return None
     if (k := adopt(k)) is None or (v := adopt(v)) is None or not q.ndim == k.ndim == v.ndim == 4:
         return None
-    (batch, heads, width, key_dim), (_, key_heads, seen, dim) = q.shape, v.shape
+    (batch, heads, width, key_dim), (key_heads, seen, dim) = q.shape, v.shape[1:]
     if k.shape != (batch, key_heads, seen, key_dim) or v.shape[0] != batch or heads % key_heads:
         return None
     if max(key_dim, dim) > attention.MAX_DIM or (causal and width > seen):
@@ -150,14 +146,14 @@ def scaled_dot_product_attention(
     q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
     y = empty((batch, width, heads, dim))
     for row in range(batch):
-        q_at, k_at, v_at, y_at = (x.at + row * x.view.strides[0] for x in (q, k, v, y))
+        q_at, k_at, v_at, y_at = (x.pointer + row * x.host.strides[0] for x in (q, k, v, y))
         stored = k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
-        queries = q_at, *q.view.strides[1:3]
+        queries = q_at, *q.host.strides[1:3]
         launch(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
     return y.transpose(0, 2, 1, 3)
 
 
-def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> list[mx.array] | None:
+def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> Any:
     size, cuts = x.shape[axis], indices_or_sections
     if type(cuts) is int and cuts > 0 and size % cuts == 0:
         cuts = range(size // cuts, size, size // cuts)
@@ -168,7 +164,7 @@ def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> list[mx
 
 
 def expand_dims(x: Held, axis: Any, **_: Any) -> Any:
-    return x.reshape(np.expand_dims(x.view, axis).shape)
+    return x.reshape(np.expand_dims(x.host, axis).shape)
 
 
 def reshape(x: Held, shape: Any, **_: Any) -> Any:

@@ -14,7 +14,7 @@ from mlx.nn.layers import distributed
 from mlx_driver.backends.cpu.kernels import matmul, pool
 from mlx_driver.backends.cpu.kernels.formats import Format
 from mlx_driver.backends.cpu.recording import Integers, launch, needs_values
-from mlx_driver.backends.cpu.tensor import FLOATS, Tensor, address, adopt, empty, evaluated, rows
+from mlx_driver.backends.cpu.tensor import FLOATS, address, adopt, empty, evaluated, rows
 
 Fast = Callable[..., mx.array | None]
 
@@ -73,17 +73,17 @@ def _fits(matrix: matmul.Matrix, x: mx.array) -> bool:
     return deep and matrix.rows >= matmul.ROWS and x.shape[-1:] == (matrix.depth,)
 
 
-def _linear(layer: nn.Module, given: mx.array) -> mx.array | None:
+def _linear(layer: nn.Module, given: mx.array) -> Any:
     matrix = _matrix(layer)
     if matrix is None or not _fits(matrix, given) or (x := adopt(given)) is None:
         return None
     x, stride, tokens = rows(x)
-    y = empty((*x.view.shape[:-1], matrix.rows))
-    launch(matrix.times(x.at, stride, tokens, y.at), layer.__dict__["_cpu"])
+    y = empty((*x.host.shape[:-1], matrix.rows))
+    launch(matrix.times(x.pointer, stride, tokens, y.pointer), layer.__dict__["_cpu"])
     return y
 
 
-def _reducing(layer: nn.Module, x: mx.array) -> mx.array | None:
+def _reducing(layer: nn.Module, x: mx.array) -> Any:
     needs_values("a sum across shards")
     if (y := _linear(layer, x)) is None:
         return None
@@ -95,18 +95,18 @@ def _integers(x: Any) -> bool:
     return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.integer) and x.size > 0
 
 
-def _embedding(layer: nn.Module, tokens: Any) -> mx.array | None:
+def _embedding(layer: nn.Module, tokens: Any) -> Any:
     if (matrix := _matrix(layer)) is None or not _integers(tokens) or not evaluated(tokens):
         return None
-    ids = tokens.view if type(tokens) is Integers else np.asarray(tokens)
+    ids = tokens.host if type(tokens) is Integers else np.asarray(tokens)
     if ids.dtype != np.int32 or not ids.flags.c_contiguous:
         ids = np.ascontiguousarray(ids.astype(np.int64).clip(-(2**31), 2**31 - 1), np.int32)
     y = empty((*tokens.shape, matrix.depth))
-    launch(matrix.take(address(ids), ids.size, y.at), layer.__dict__["_cpu"], ids)
+    launch(matrix.take(address(ids), ids.size, y.pointer), layer.__dict__["_cpu"], ids)
     return y
 
 
-def _patches(layer: nn.Module, x: mx.array) -> mx.array | None:
+def _patches(layer: nn.Module, x: mx.array) -> Any:
     """A convolution whose windows tile the image is a matrix product."""
     _, high, wide, channels = layer["weight"].shape
     plain = not any(layer.padding) and layer.dilation in (1, (1, 1)) and layer.groups == 1
@@ -131,7 +131,7 @@ def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool =
         raise IndexError("the router chose an expert that the model does not have")
     order = np.argsort(chosen, kind="stable")
     origin = np.broadcast_to(np.arange(x.size // matrix.depth).reshape(x.shape[:-2]), shape)
-    inputs = source.view.reshape(-1, matrix.depth)[origin.ravel()[order]]
+    inputs = source.host.reshape(-1, matrix.depth)[origin.ravel()[order]]
     outputs = np.empty((len(order), rows), np.float32)
     commands, done, stride = [], 0, matrix.depth * 4
     for expert, tokens in enumerate(np.bincount(chosen.astype(np.int64)).tolist()):
@@ -141,7 +141,7 @@ def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool =
             done += tokens
     pool.run(b"".join(commands))
     y = empty((*shape, 1, rows))
-    y.view.reshape(-1, rows)[order] = outputs
+    y.host.reshape(-1, rows)[order] = outputs
     return y
 
 

@@ -34,7 +34,7 @@ def _bytes(x: Any) -> NDArray[np.uint8]:
 def _tokens(x: Held) -> tuple[Held, int, int]:
     """`x` with its tokens evenly spaced, and the bytes from head to head and token to token."""
     x = by_head(x)
-    (batch, _, length, _), (row, head, token, _) = x.view.shape, x.view.strides
+    (batch, _, length, _), (row, head, token, _) = x.host.shape, x.host.strides
     if batch == 1 or length == 1 or row == length * token:
         return x, head, token if length > 1 else row
     return _tokens(dense(x.swapaxes(1, 2)).swapaxes(1, 2))
@@ -62,16 +62,16 @@ class CpuOps(Ops):
     def logits(self, x: mx.array) -> Any:
         held = adopt(x)
         assert held is not None
-        return dense(held).view
+        return dense(held).host
 
     def pick(self, x: mx.array, tokens: Sequence[int]) -> mx.array:
         if (held := adopt(x)) is None:
             return super().pick(x, tokens)
         recording, source, dim = active.recording, dense(held), x.shape[-1]
-        ids = recording.wanted.view if recording else np.array(tokens, np.int32)
+        ids = recording.wanted.host if recording else np.array(tokens, np.int32)
         y: Tensor = empty((1, len(ids), dim))
-        states = Matrix(Format("float32", 32), x.size // dim, dim, source.at, 0, 0, 0)
-        launch(states.take(address(ids), len(ids), y.at))
+        states = Matrix(Format("float32", 32), x.size // dim, dim, source.pointer, 0, 0, 0)
+        launch(states.take(address(ids), len(ids), y.pointer))
         return y
 
     def allocate(self, like: mx.array, capacity: int) -> mx.array:
@@ -135,7 +135,7 @@ class CpuOps(Ops):
         if k.shape[0] * k.shape[2] != sum(widths):
             raise ValueError("the model's keys are not one for each token")
         (k, k_head, k_token), (v, v_head, v_token) = _tokens(k), _tokens(v)
-        heads, k_at, v_at = k.shape[1], k.at, v.at
+        heads, k_at, v_at = k.shape[1], k.pointer, v.pointer
         dims = lanes[0].dims = k.shape[3], v.shape[3]
         command = keep.keep.bound((*self._formats(lanes[0]), *dims))
 
@@ -183,9 +183,9 @@ class CpuOps(Ops):
             raise ValueError("the model's queries do not match its keys")
         sunk = None if sunk is None else dense(sunk)
         y = empty((batch, length, heads, dim))
-        q_at, y_at, formats = q.at, y.at, self._formats(lanes[0])
+        q_at, y_at, formats = q.pointer, y.pointer, self._formats(lanes[0])
         over = attention.planner(
-            *formats, key_dim, dim, heads, scale, 0 if sunk is None else sunk.at
+            *formats, key_dim, dim, heads, scale, 0 if sunk is None else sunk.pointer
         )
 
         def plan(lanes: Sequence[Lane], widths: Sequence[int]) -> bytes:

@@ -1,4 +1,4 @@
-"""Moves weights onto huge pages. Streaming them through small ones stalls on address translation."""
+"""Moves weights onto huge pages: streaming through small ones stalls on address translation."""
 
 import ctypes
 import threading

@@ -32,11 +32,11 @@ class Unrecordable(Exception):
 class Opaque:
     """Passes for an mx.array as far as its shape goes."""
 
-    __slots__ = ("at", "view")
+    __slots__ = ("host", "pointer")
     dtype = mx.float32
 
     def __init__(self, view: NDArray[Any], at: int) -> None:
-        self.view, self.at = view, at
+        self.host, self.pointer = view, at
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -44,15 +44,15 @@ class Opaque:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.view.shape
+        return self.host.shape
 
     @property
     def ndim(self) -> int:
-        return self.view.ndim
+        return self.host.ndim
 
     @property
     def size(self) -> int:
-        return self.view.size
+        return self.host.size
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise Unrecordable("the model reads a value")

@@ -47,11 +47,11 @@ class Program:
                 self._rest = b""
 
     def run(self, work: Pass) -> Any:
-        self._tokens.view.flat = work.tokens
-        self._before.view[:] = work.starts
-        np.add(self._before.view, self._tokens.shape[1], out=self._after.view)
-        self._wanted.view[:] = work.wanted or 0
-        commands = []
+        self._tokens.host.ravel()[:] = work.tokens
+        self._before.host[:] = work.starts
+        np.add(self._before.host, self._tokens.shape[1], out=self._after.host)
+        self._wanted.host[:] = work.wanted or 0
+        commands: list[bytes] = []
         for fixed, plan, layer in self._steps:
             commands += fixed, plan(work.lanes[layer], work.widths)
         # With no logits to give, nothing after the last attention matters.

@@ -9,6 +9,7 @@ Symbols take their place.
 import ctypes
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -23,16 +24,18 @@ _ZERO = np.zeros(1 << 22, np.float32)  # Never written, so its pages take no mem
 
 
 class Tensor(mx.array):
-    """`view` holds the float32 values, from address `at`. They are written once, by a kernel."""
+    """`host` holds the float32 values, from address `pointer`. A kernel writes them, once."""
 
-    __slots__ = ("at", "view")
-    view: NDArray[np.float32]
-    at: int
+    __slots__ = ("host", "pointer")
+    host: NDArray[np.float32]
+    pointer: int
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         real = mx.array.reshape(self, *shape, **options)
-        view = _reshaped(self.view, real.shape)
-        return dense(self).reshape(real.shape) if view is None else _tensor(real, view, self.at)
+        view = _reshaped(self.host, real.shape)
+        return (
+            dense(self).reshape(real.shape) if view is None else _tensor(real, view, self.pointer)
+        )
 
     def flatten(self, *axes: Any, **options: Any) -> Any:
         return self.reshape(mx.array.flatten(self, *axes, **options).shape)
@@ -42,28 +45,28 @@ class Tensor(mx.array):
 
     def transpose(self, *axes: Any, **options: Any) -> Any:
         real = mx.array.transpose(self, *axes, **options)
-        return _tensor(real, self.view.transpose(*axes), self.at)
+        return _tensor(real, self.host.transpose(*axes), self.pointer)
 
     def swapaxes(self, *axes: Any, **options: Any) -> Any:
         real = mx.array.swapaxes(self, *axes, **options)
-        return _tensor(real, self.view.swapaxes(*axes), self.at) if len(axes) == 2 else real
+        return _tensor(real, self.host.swapaxes(*axes), self.pointer) if len(axes) == 2 else real
 
     def astype(self, dtype: mx.Dtype, *rest: Any, **options: Any) -> Any:
         """Activations stay float32 where a model narrows them to its weights' type."""
         if dtype in FLOATS:
-            return _tensor(self, self.view, self.at)
+            return _tensor(self, self.host, self.pointer)
         return mx.array.astype(self, dtype, *rest, **options)
 
     def __getitem__(self, index: Any) -> Any:
         real = mx.array.__getitem__(self, index)
-        view = _sliced(self.view, index) if real.size else None
+        view = _sliced(self.host, index) if real.size else None
         return real if view is None else _tensor(real, view, view.ctypes.data)
 
 
 class _Stale(mx.array):
     """What a Tensor becomes when MLX updates it in place: an ordinary lazy array."""
 
-    __slots__ = ("at", "view")
+    __slots__ = ("host", "pointer")
 
 
 class Symbol(Opaque):
@@ -72,34 +75,54 @@ class Symbol(Opaque):
     __slots__ = ()
 
     def reshape(self, *shape: Any) -> "Symbol":
-        view = _reshaped(self.view, shape[0] if len(shape) == 1 else shape)
-        return Symbol(view, self.at) if view is not None else _copied(self).reshape(*shape)
+        view = _reshaped(self.host, shape[0] if len(shape) == 1 else shape)
+        return Symbol(view, self.pointer) if view is not None else _copied(self).reshape(*shape)
 
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> "Symbol":
         before, after = self.shape[:start_axis], self.shape[end_axis % self.ndim + 1 :]
         return self.reshape((*before, -1, *after))
 
     def squeeze(self, axis: Any = None) -> "Symbol":
-        return Symbol(self.view.squeeze(axis), self.at)
+        return Symbol(self.host.squeeze(axis), self.pointer)
 
     def transpose(self, *axes: Any) -> "Symbol":
-        return Symbol(self.view.transpose(*axes), self.at)
+        return Symbol(self.host.transpose(*axes), self.pointer)
 
     def swapaxes(self, a: int, b: int) -> "Symbol":
-        return Symbol(self.view.swapaxes(a, b), self.at)
+        return Symbol(self.host.swapaxes(a, b), self.pointer)
 
     def astype(self, dtype: mx.Dtype) -> "Symbol":
         if dtype not in FLOATS:
             raise Unrecordable(f"the model converts to {dtype}")
-        return Symbol(self.view, self.at)
+        return Symbol(self.host, self.pointer)
 
     def __getitem__(self, index: Any) -> "Symbol":
-        if (view := _sliced(self.view, index)) is None:
+        if (view := _sliced(self.host, index)) is None:
             raise Unrecordable("the model gathers")
         return Symbol(view, view.ctypes.data)
 
     def split(self, *arguments: Any, **options: Any) -> Any:
         return mx.split(self, *arguments, **options)  # type: ignore[arg-type]
+
+    @property
+    def at(self) -> "_Part":
+        return _Part(self, ...)
+
+
+@dataclass(eq=False)
+class _Part:
+    """`x.at[index].multiply(factor)`, which is how scaled RoPE treats its input."""
+
+    whole: Symbol
+    where: Any
+
+    def __getitem__(self, where: Any) -> "_Part":
+        return _Part(self.whole, where)
+
+    def multiply(self, factor: Any) -> Any:
+        result, scaled = _copied(self.whole), self.whole[self.where] * factor
+        _copy(result[self.where].host, scaled.host)
+        return result
 
 
 Held = Tensor | Symbol
@@ -108,7 +131,7 @@ HELD = (Tensor, Symbol)
 
 def _tensor(real: mx.array, view: NDArray[np.float32], at: int) -> Tensor:
     tensor = Tensor(real)
-    tensor.view, tensor.at = view, at
+    tensor.host, tensor.pointer = view, at
     return tensor
 
 
@@ -179,7 +202,7 @@ def adopt(x: Any) -> Held | None:
         view = np.asarray(owner)
         x = _tensor(owner, view, view.ctypes.data)
     if (recording := active.recording) is not None:
-        recording.constants.append(x.view)
+        recording.constants.append(x.host)
     return x  # type: ignore[no-any-return]
 
 
@@ -201,19 +224,19 @@ def _copy(target: NDArray[np.float32], source: NDArray[np.float32]) -> None:
 
 def _copied(x: Held) -> Any:
     adopt(x)
-    y = empty(x.view.shape)
-    _copy(y.view, x.view)
+    y = empty(x.host.shape)
+    _copy(y.host, x.host)
     return y
 
 
 def dense(x: Held) -> Any:
     """The same values, contiguous."""
-    return x if x.view.flags.c_contiguous else _copied(x)
+    return x if x.host.flags.c_contiguous else _copied(x)
 
 
 def rows(x: Held) -> tuple[Held, int, int]:
     """The same values as evenly spaced dense rows, with their stride and their count."""
-    view = x.view
+    view = x.host
     count = view.size // view.shape[-1]
     if view.flags.c_contiguous:
         return x, view.shape[-1] * 4, count
@@ -224,7 +247,7 @@ def rows(x: Held) -> tuple[Held, int, int]:
 
 def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
     """The named formula, if `b` is a number, one element, one row, or shaped as `first`."""
-    shape = first.view.shape
+    shape = first.host.shape
     if not shape or (a := adopt(first)) is None:
         return None
     operand, number, b_at, b_stride = "number", 0.0, 0, 0
@@ -238,13 +261,13 @@ def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
         operand = "one" if b.size == 1 else "rows"
         if b.size > 1:
             b, b_stride, _ = rows(b)
-        b_at, b_stride = b.at, b_stride if same else 0
+        b_at, b_stride = b.pointer, b_stride if same else 0
     else:
         return None
     a, stride, count = rows(a)
     y = empty(shape)
     tasks, each = pool.split(count, shape[-1])
-    arguments = a.at, stride, b_at, b_stride, number, y.at, count, shape[-1], each
+    arguments = a.pointer, stride, b_at, b_stride, number, y.pointer, count, shape[-1], each
     launch(rowwise.elementwise((formula, operand), tasks, *arguments))
     return y
 
@@ -271,10 +294,10 @@ def _updater(name: str, formula: str | None) -> Callable[..., Any]:
             needs_values(name)
             stock(self, *arguments)
         if result is None:
-            del self.view
+            del self.host
             self.__class__ = _Stale
         else:
-            self.view, self.at = result.view, result.at
+            self.host, self.pointer = result.host, result.pointer
         return self
 
     return method
