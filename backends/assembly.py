@@ -101,5 +101,5 @@ def assemble(
         disk = DiskTier(settings.cache_dir, settings.cache_disk, identity, writer, anywhere)
     tiers = Tiers(runner.new_state, MemoryTier(runner.ops, budget), disk)
     reuse = Reuse(tiers, HostFiles(identity, writer, anywhere))
-    yield Engine(runner, reuse, Drafts(drafting, anywhere), memory, alone)
+    yield Engine(runner, reuse, Drafts(runner, drafting), memory, alone)
     writer.close()

@@ -57,7 +57,7 @@ def test_beams_equal_a_search_without_caches(driver, tiny, kind, path):
 def test_without_early_stopping_longer_replies_can_still_win(driver, tiny):
     host, grammar = driver(tiny("llama")), {"type": "regex", "pattern": "[a-d]{1,12}"}
     options = {"num_beams": 3, "response_format": grammar, "length_penalty": 3}
-    options["logit_bias"] = {258: 18}
+    options["logit_bias"] = {258: 14}
     early, late = (host.generate(PROMPT, early_stopping=x, **options) for x in (True, False))
     assert late.decode_steps > early.decode_steps
     assert late.candidates[0]["score"] > early.candidates[0]["score"]

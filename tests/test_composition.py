@@ -4,10 +4,11 @@ import itertools
 import json
 import random
 
+import mlx.core as mx
 import pytest
 
 from tests import tiny_models
-from tests.conftest import TEXT_KINDS
+from tests.conftest import SMOL, TEXT_KINDS
 from tests.host import Host, generate
 
 FEATURES = ("batched", "cached", "lookup", "drafter", "schema", "seed", "stop", "cancel")
@@ -34,8 +35,6 @@ def changed(request, **options):
 @pytest.fixture(scope="module")
 def near_twin(tiny, tmp_path_factory):
     """A drafter that agrees with the model often, but not always."""
-    import mlx.core as mx
-
     folders = {}
     for kind in TEXT_KINDS:
         folders[kind] = tiny_models.build(kind, tmp_path_factory.mktemp("twin"))
@@ -127,6 +126,15 @@ def test_an_earlier_reply_is_drafted_from(tiny, kind, path):
         first, second = (host.generate("say it again, and again", max_tokens=100) for _ in range(2))
     assert second.text == first.text
     assert second.accepted_tokens > 50 > second.decode_steps
+
+
+def test_a_word_from_the_prompt_is_drafted_although_quoting_it_changes_its_tokens():
+    schema = {"properties": {"town": {"type": "string"}}, "required": ["town"], "type": "object"}
+    options = {"response_format": {"type": "json_schema", "schema": schema}, "max_tokens": 30}
+    with Host(SMOL) as host:
+        answer = host.chat("Name the town in JSON: I live in Sacramento.", **options)
+    assert json.loads(answer.text) == {"town": "Sacramento"}
+    assert any("cramento" in event["text"] for event in answer.of_type("text"))
 
 
 def test_a_drafter_with_another_vocabulary_is_refused(tiny):

@@ -17,6 +17,11 @@ class Decoder:
         text: str = self._tokenizer.decode([*self._anchor, *tokens], skip_special_tokens=False)
         return text[self._skip :]
 
+    def tokens_for(self, text: str) -> list[int]:
+        """Tokens that continue a text with `text`, or none. For drafts, which are only guesses."""
+        ids: list[int] = self._tokenizer.encode("\n" + text, add_special_tokens=False).ids
+        return next((ids[n:] for n in (1, 2) if self(ids[n:]) == text), [])
+
 
 class TextStream:
     """Its fields are immutable, so `copy.copy` forks it."""

@@ -1,11 +1,13 @@
 """Decides what to propose beyond each sequence's known tokens, and how much of it."""
 
+from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from mlx_driver.backends.engine.drafter import Drafter
 from mlx_driver.backends.engine.lookup import LONGEST_MATCH, History, Lookup
 from mlx_driver.backends.engine.sequence import Row, Sequence
+from mlx_driver.backends.runner import Runner
 
 PRIOR_COST = 0.1
 
@@ -48,10 +50,11 @@ def best_width(chances: list[float], rows: int, cost: float) -> tuple[int, float
 
 
 class Drafts:
-    def __init__(self, drafter: Drafter | None, rolls_back_freely: bool) -> None:
+    def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self.cost = StepCost()
         self._drafter = drafter
-        self._rolls_back_freely = rolls_back_freely
+        self._width = runner.width
+        self._rolls_back_freely = runner.resumes_anywhere
         self._history = History()
         self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
         self._replaying: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
@@ -107,10 +110,11 @@ class Drafts:
         if not sequence.job.options.speculate:
             return [], 1.0
         if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(self._history)
+            self._lookups[sequence] = Lookup(self._history, sequence.job)
         guess, chances = self._lookups[sequence].guess(sequence.tokens)
         width, rate = best_width(chances[: self._room(sequence)], batch, self._token_cost(batch))
-        return guess[:width], rate
+        # A tokenizer may know tokens that the model has no embedding for.
+        return list(takewhile(self._width.__gt__, guess[:width])), rate
 
     def _drafter_width(self, drafter: Drafter, batch: int, to_beat: float) -> int:
         if drafter.block_size:

@@ -3,12 +3,19 @@
 Tokens are held as the characters of a string, so a search is one `str.rfind` and needs no index.
 """
 
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle, islice
+
+from mlx_driver.backends.engine.job import Job
 
 LONGEST_MATCH = 16
 LONGEST_GUESS = 24
 REMEMBERED = 1 << 16  # Tokens of earlier replies.
+SEARCHED_AS_TEXT = 4096  # Tokens at the end of the prompt.
+_QUOTED_WORD = re.compile(r"[^\w ](\w+)\Z")
 _BETWEEN_REPLIES = chr(0x10FFFF)
 
 
@@ -38,47 +45,76 @@ class Odds:
 
 
 class History:
-    """What all sequences share: recent replies, and the odds so far."""
+    """What all sequences share: recent replies, and the odds of each way of guessing."""
 
     def __init__(self) -> None:
         self.text = ""
-        self.odds = Odds()
+        self.token_odds, self.word_odds = Odds(), Odds()
 
     def add(self, tokens: list[int]) -> None:
         self.text = (self.text + _spell(tokens) + _BETWEEN_REPLIES)[-REMEMBERED:]
 
 
+@dataclass
+class _Guess:
+    odds: Odds
+    tokens: str = ""
+    matched: int = 0
+
+    def chances(self) -> list[float]:
+        return [self.odds.chance(self.matched + ahead) for ahead in range(len(self.tokens))]
+
+    def score(self, actual: str) -> None:
+        for ahead, (guessed, came) in enumerate(zip(self.tokens, actual, strict=False)):
+            self.odds.record(self.matched + ahead, guessed == came)
+            if guessed != came:
+                break
+
+
 class Lookup:
     """Every guess is scored against what came next, so the odds are learnt without drafting."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, job: Job) -> None:
         self._history = history
-        self._odds = Odds(history.odds)
+        self._job = job
         self._text = ""
-        self._guess = ""
-        self._matched = 0
+        self._by_tokens = _Guess(Odds(history.token_odds))
+        self._by_word = _Guess(Odds(history.word_odds))
 
     def guess(self, tokens: list[int]) -> tuple[list[int], list[float]]:
         """The likeliest continuation, and each token's chance given that those before it hold."""
+        guesses = self._by_tokens, self._by_word
         if new := _spell(tokens[len(self._text) :]):
-            for ahead, (guessed, actual) in enumerate(zip(self._guess, new, strict=False)):
-                self._odds.record(self._matched + ahead, guessed == actual)
-                if guessed != actual:
-                    break
+            for guess in guesses:
+                guess.score(new)
             self._text += new
-            self._search()
-        chances = [self._odds.chance(self._matched + i) for i in range(len(self._guess))]
-        return list(map(ord, self._guess)), chances
+            self._match_tokens(self._by_tokens)
+            self._match_word(self._by_word, tokens)
+        chances, guess = max(((each.chances(), each) for each in guesses), key=lambda x: x[0][:1])
+        return list(map(ord, guess.tokens)), chances
 
-    def _search(self) -> None:
+    def _match_tokens(self, guess: _Guess) -> None:
         text = self._text
-        self._matched, end = self._longest(text, len(text) - 1, 0)
+        guess.matched, end = self._longest(text, len(text) - 1, 0)
         # A match that runs into the end of the text is a loop, which may go on.
-        self._guess = "".join(islice(cycle(text[end : end + LONGEST_GUESS]), LONGEST_GUESS))
+        guess.tokens = "".join(islice(cycle(text[end : end + LONGEST_GUESS]), LONGEST_GUESS))
         earlier = self._history.text
-        matched, end = self._longest(earlier, len(earlier), self._matched)
-        if guess := earlier[end : end + LONGEST_GUESS].partition(_BETWEEN_REPLIES)[0]:
-            self._matched, self._guess = matched, guess
+        matched, end = self._longest(earlier, len(earlier), guess.matched)
+        if tokens := earlier[end : end + LONGEST_GUESS].partition(_BETWEEN_REPLIES)[0]:
+            guess.matched, guess.tokens = matched, tokens
+
+    def _match_word(self, guess: _Guess, tokens: list[int]) -> None:
+        """A word of the prompt has other tokens after a quotation mark than after a space."""
+        decode, guess.tokens = self._job.decode, ""
+        word = _QUOTED_WORD.search(decode(tokens[-6:]))
+        if word and (at := self._prompt_text.rfind(" " + word[1])) >= 0:
+            at += len(word[0])
+            rest = decode.tokens_for(self._prompt_text[at : at + 3 * LONGEST_GUESS])
+            guess.matched, guess.tokens = len(word[1]), _spell(rest[:LONGEST_GUESS])
+
+    @cached_property
+    def _prompt_text(self) -> str:
+        return self._job.decode(self._job.prompt[-SEARCHED_AS_TEXT:])
 
     def _longest(self, source: str, stop: int, beyond: int) -> tuple[int, int]:
         """The latest longest match in `source[:stop]`, if over `beyond`: its length and its end."""
