@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map, tree_reduce
 from mlx_vlm import __version__
 from mlx_vlm import utils as vlm
 from mlx_vlm.models.cache import make_prompt_cache
@@ -72,7 +72,8 @@ class VisionBackend:
         """The language model's arguments for `count` of a piece's tokens."""
         if (whole := self._embedded.get(piece.digest)) is None:
             whole = self._embed(piece)
-            self._embedded.put(piece.digest, whole, sum(x.nbytes for _, x in tree_flatten(whole)))
+            size = tree_reduce(lambda total, x: total + x.nbytes, whole, 0)
+            self._embedded.put(piece.digest, whole, size)
         layers = "deepstack_visual_embeds"  # A row for each image token, rather than each token.
         part = {name: x[:, start : start + count] for name, x in whole.items() if name != layers}
         if layers in whole:

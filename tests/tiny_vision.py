@@ -5,6 +5,7 @@ Tokens are those of tiny_models.py. Greedy text never ends, and depends on every
 
 import functools
 import json
+from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
@@ -86,7 +87,7 @@ def _qwen(kind):
     elif kind.startswith("qwen3_vl"):
         tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 64}
     else:
-        text |= RECURRENT
+        text |= RECURRENT | {"num_hidden_layers": 4}
     config = {"text_config": text, "vision_config": tower, "video_token_id": VIDEO}
     config |= {"vision_start_token_id": START, "vision_end_token_id": END}
     sizes = {"patch_size": 4, "merge_size": 2, "min_pixels": 64, "max_pixels": 1 << 16}
@@ -203,7 +204,7 @@ def build_drafter(kind, folder, **changes):
             "model_type": "eagle3",
             "transformer_layer_config": layer,
             "draft_vocab_size": VIDEO + 1,
-            "eagle_aux_hidden_state_layer_ids": [1, 2, 2],
+            "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
         },
     }
     return _save(folder, configs[kind], {})
@@ -239,5 +240,6 @@ def stock(model, messages, images, count):
         inputs.pop(x, None) for x in ("input_ids", "pixel_values", "attention_mask")
     )
     steps = generate_step(ids, network, pixels, mask, max_tokens=count, temperature=0, **inputs)
-    tokens, logprobs = zip(*((token, each[token].item()) for token, each in steps), strict=True)
+    reply = takewhile(lambda step: not processor.tokenizer.stopping_criteria(step[0]), steps)
+    tokens, logprobs = zip(*((token, each[token].item()) for token, each in reply), strict=True)
     return ids[0].tolist(), list(tokens), list(logprobs)

@@ -49,6 +49,7 @@ class Assistant(NamedTuple):
             model, kind = load_drafter(
                 str(checkpoint.folder), trust_remote_code=settings.trust_remote_code
             )
+        assert isinstance(model, nn.Module)
         finish_loading(model, checkpoint, replace(settings, adapter=None))
         # A block counts the token that is known already. With no more, mlx-vlm ends the reply.
         return cls(model, kind, settings.draft_block_size and max(settings.draft_block_size, 2))

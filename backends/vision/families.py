@@ -32,5 +32,5 @@ _FAMILIES = {
 
 def family_of(config: dict[str, Any]) -> Family | None:
     # Gemma 4 attends both ways only when the whole prompt is in one pass.
-    at_once = config.get("text_config", {}).get("use_bidirectional_attention") == "vision"
+    at_once = (config.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
     return None if at_once or "model_file" in config else _FAMILIES.get(config["model_type"])
