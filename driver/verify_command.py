@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> int:
     except DriverError as error:
         log.note(str(error))
         return 2
+    except BrokenPipeError:  # Nobody reads the table, and the checks are unfinished.
+        return 1
     except KeyboardInterrupt:
         return 130
     counts = Counter(outcome.status for outcome in suite.outcomes)

@@ -91,11 +91,27 @@ def test_a_recurrent_16_bit_model_passes_and_leaves_the_cache_folder_alone(tiny,
     assert not list(tmp_path.iterdir())
 
 
+def test_a_drafter_is_made_to_draft(tiny):
+    result = Verified(tiny("llama", layers=2), "--drafter", tiny("llama", layers=2, seed=1))
+    accepted, _, drafted = result.detail["speculative"].partition("; ")[2].split()[:3]
+    # Another model's guesses are nearly all wrong, and looked-up ones mostly right.
+    assert not result.failed and int(accepted) < int(drafted) / 4
+
+
 def test_without_a_template_only_its_check_is_skipped(model):
     (model / "chat_template.jinja").unlink()
     result = Verified(model)
     assert (result.failed, result.skipped) == (set(), {"chat boundaries"})
     assert "no chat template" in result.detail["chat boundaries"]
+
+
+def test_a_template_may_keep_the_stop_token_for_its_latest_turn(model):
+    template = model / "chat_template.jinja"
+    end = "('<|im_end|>' if loop.last else '<|endoftext|>') ~ '\\n' }}\n{%- endfor"
+    own = template.read_text()
+    template.write_text(own.replace("'<|im_end|>\\n' }}\n{%- endfor", end))
+    assert template.read_text() != own
+    assert not Verified(model).failed
 
 
 def test_a_model_that_does_not_load_fails(model):

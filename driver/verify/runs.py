@@ -16,10 +16,9 @@ _PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a list.\n",
     "Repeat this line five times: the naïve otter counts 雪 and 🎉 all day.",
-    # These two share a start that is longer than a cache's span.
-    f"{_CRATES} Which crate holds the most?",
-    f"{_CRATES} Is any crate empty?",
 ]
+# These follow the crates: a shared start that is longer than a cache's span.
+_QUESTIONS = ["Which crate holds the most?", "Is any crate empty?"]
 _DECOY_AGREES = 3
 
 
@@ -45,8 +44,8 @@ class Runs:
         self._subject = subject
         self._tolerance = tolerance
         self._cold: list[Reply] = []
-        most = subject.checkpoint.context_length // 2
-        self.prompts = [prompt[-most:] for prompt in _PROMPTS]
+        crates = _CRATES[: subject.checkpoint.context_length // 2]
+        self.prompts = [*_PROMPTS, *(f"{crates} {question}" for question in _QUESTIONS)]
         self._requests = [greedy(subject, prompt) for prompt in self.prompts]
 
     @property

@@ -14,6 +14,7 @@ from mlx_driver.verify.provenance import Provenance, provenance
 from mlx_driver.verify.runs import Runs, seeds
 from mlx_driver.verify.subject import Subject, start
 
+_DRAFT_BLOCK = 4
 _CHECKS = {
     "round trips": text.round_trips,
     "text stays text": text.text_stays_text,
@@ -42,7 +43,10 @@ class Suite:
         return provenance(self._settings, self._weight_files)
 
     def run(self, record: Path | None, replay: recording.Recording | None) -> None:
-        with start(replace(self._settings, cache_memory=0)) as driver:
+        cold = replace(self._settings, cache_memory=0)
+        if cold.drafter:  # Left to adapt, the driver would look the replies up instead.
+            cold = replace(cold, draft_block_size=cold.draft_block_size or _DRAFT_BLOCK)
+        with start(cold) as driver:
             try:
                 subject = Subject(self._settings, driver)
             except DriverError as error:

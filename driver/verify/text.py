@@ -65,8 +65,10 @@ def chat_boundaries(subject: Subject) -> str:
         require(found, f"the prompt lacks the {message['role']}'s {message['content']!r}")
         gaps.append(gap)
     stops = [subject.decode([eos]) for eos in vocabulary.eos_ids]
+    # Harmony has one token to end the latest turn, and another for earlier ones.
+    latest = subject.decode(subject.tokenize(messages=messages[:2])).partition(_ANSWER)[2]
     require(
-        any(stop and stop in gaps[2] for stop in stops),
+        any(stop and (stop in gaps[2] or latest.startswith(stop)) for stop in stops),
         f"the assistant's turn ends with {gaps[2]!r}, but replies stop only at {stops}",
     )
     history = subject.tokenize(messages=messages)
