@@ -14,9 +14,9 @@ def accelerate(model: nn.Module) -> Ops:
     if jit.host() is None:
         return Ops()
     modules = model.modules()
-    arrays = [x for module in modules for x in module.values() if type(x) is mx.array]
     functions.install({type(module) for module in modules})
     for module in modules:
         layers.convert(module)
+    arrays = [x for module in modules for x in module.values() if type(x) is mx.array]
     pages.enlarge(arrays)
     return CpuOps(narrow=max(arrays, key=lambda x: x.nbytes).dtype != mx.float32)

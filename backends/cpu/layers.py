@@ -43,11 +43,9 @@ class Weights:
                 return
         else:
             return
-        depth = weight.nbytes * 8 // form.bits // rows
-        for name in ("weight", "scales", "biases"):
-            if layer.get(name) is not None and not memoryview(layer[name]).c_contiguous:
-                layer[name] = mx.contiguous(layer[name])
+        _make_contiguous(layer)
         self.sources = _sources(layer)
+        depth = weight.nbytes * 8 // form.bits // rows
         if bias is None or isinstance(layer, _REDUCING):
             bias = _zeros(rows)
         parts = [*self.sources[:3], mx.contiguous(bias.astype(mx.float32))]
@@ -55,6 +53,14 @@ class Weights:
         self._held = [None if x is None else x.astype(x.dtype) for x in parts]
         addresses = (0 if x is None else address(x) for x in self._held)
         self.matrix = matmul.Matrix(form, rows, depth, *addresses)
+
+
+def _make_contiguous(layer: nn.Module) -> None:
+    """Some models transpose their weights as they load them."""
+    for name in ("weight", "scales", "biases"):
+        if layer.get(name) is not None and not memoryview(layer[name]).c_contiguous:
+            layer[name] = mx.contiguous(layer[name])
+            mx.eval(layer[name])
 
 
 def _sources(layer: nn.Module) -> tuple[Any, ...]:
@@ -197,7 +203,9 @@ def _accelerated(kind: type) -> type:
 
 
 def convert(layer: nn.Module) -> None:
-    layer.__class__ = _accelerated(type(layer))
+    if (kind := _accelerated(type(layer))) is not type(layer):
+        layer.__class__ = kind
+        _make_contiguous(layer)
     if "norm" in type(layer).__name__.lower():
         # Norms' few weights are widened once, instead of at each call.
         for name, value in list(layer.items()):
