@@ -37,6 +37,8 @@ def run(
         Ask([history[0], message("user", question)], side_tokens)
         for question in texts.questions[: peer.setup.parallel]
     ]
+    # Left alone, a small model answers every turn with its last call, which is too easy to draft.
+    no_call = {ruler.first_token(opening): -100.0 for opening in ('{"name"', "{")}
     steps: list[tuple[str, list[Ask]]] = []
     for number, turn in enumerate(texts.turns[:turns]):
         if number == turns // 2:
@@ -44,7 +46,8 @@ def run(
         reply, schema = _scripted(turn, texts)
         asked = [*history, message("user", turn.user)]
         phase = {0: FIRST, 2 * turns // 3: RESTART}.get(number, LATER)
-        steps.append((phase, [Ask(asked, ruler.count(reply), schema=schema)]))
+        bias = {} if schema else no_call
+        steps.append((phase, [Ask(asked, ruler.count(reply), schema=schema, logit_bias=bias)]))
         history = [*asked, message("assistant", reply)]
 
     seconds: dict[str, float] = defaultdict(float)

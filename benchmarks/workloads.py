@@ -104,9 +104,15 @@ def concurrent(peer: Peer, texts: Texts, ruler: Ruler, *, prefix: int, tokens: i
 
 
 def _in_turn(peer: Peer, asks: list[Ask]) -> Readings:
-    answers = [peer.one(ask) for ask in asks]
-    seconds = sum(answer.last for answer in answers)
-    return {"decode": _decoding(*answers), "with prefill": reading(seconds, "s", *answers)}
+    """The prompt goes first, alone: text that a schema forces can arrive before it is read."""
+    pairs = [(peer.one(Ask(ask.messages, 1)), peer.one(ask)) for ask in asks]
+    prompts, replies = zip(*pairs, strict=True)
+    read, written = (sum(answer.last for answer in each) for each in (prompts, replies))
+    rate = sum(reply.generated for reply in replies) / written
+    return {
+        "decode": reading(rate, "tok/s", *replies),
+        "prefill": reading(read, "s", *prompts),
+    }
 
 
 def rewrite(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
@@ -161,8 +167,8 @@ WORKLOADS = {
     "agent": Workload(
         "2,000-token system prompt with tools, 12 turns, 4 parallel side requests, one restart",
         partial(agent.run, system=2000, turns=12, side_tokens=32),
-        f"{FAST} {BLAS}",
-        f"{STOCK} mlx-lm-uncached",
+        f"{SPECULATING} {BLAS}",
+        f"{STOCK} node mlx-lm-uncached",
         speculate=True,
         durable=True,
         parallel=4,

@@ -29,6 +29,7 @@ class Ask(Struct):
     temperature: float = 0.0
     top_p: float = 1.0
     schema: dict[str, Any] | None = None
+    logit_bias: dict[int, float] = {}
     image: str | None = None
     beams: int = 1
 

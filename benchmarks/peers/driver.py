@@ -17,6 +17,7 @@ def options(ask: Ask, speculate: bool) -> dict[str, Any]:
         "temperature": ask.temperature,
         "top_p": ask.top_p,
         "top_k": 0,
+        "logit_bias": ask.logit_bias,
         "seed": 1,
         "num_beams": ask.beams,
         "speculate": speculate,

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx_lm
 from mlx_lm.models import cache as caches
-from mlx_lm.sample_utils import make_sampler
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from benchmarks.peers.base import Answer, Ask
 from benchmarks.peers.hosting import serve, timed
@@ -65,6 +65,7 @@ class Host:
             prompt[kept:],
             max_tokens=ask.max_tokens,
             sampler=make_sampler(ask.temperature, ask.top_p),
+            logits_processors=make_logits_processors(ask.logit_bias),
             prompt_cache=memory.cache,
         )
         steps, first, last = timed(start, stream)

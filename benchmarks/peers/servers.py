@@ -60,6 +60,7 @@ class Server(Peer):
                 "top_p": ask.top_p,
                 "top_k": 0,
                 "min_p": 0.0,
+                "logit_bias": ask.logit_bias,
                 "stream": True,
                 "stream_options": {"include_usage": True},
             }

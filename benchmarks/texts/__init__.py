@@ -58,10 +58,8 @@ class Edit(Struct, tag="edit"):
 
     @property
     def user(self) -> str:
-        return (
-            f'Copy this text word for word, but write "{self.new}" in place of "{self.old}".'
-            f"\n\n{self.passage}"
-        )
+        order = f'Repeat the text above exactly, replacing "{self.old}" with "{self.new}".'
+        return f"Text:\n{self.passage}\n\n{order}"
 
     @property
     def reply(self) -> str:
@@ -101,6 +99,9 @@ class Ruler:
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def first_token(self, text: str) -> int:
+        return int(self._tokenizer.encode(text, add_special_tokens=False).ids[0])
 
     def cut(self, text: str, tokens: int) -> str:
         offsets = self._tokenizer.encode(text, add_special_tokens=False).offsets
