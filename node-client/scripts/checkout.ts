@@ -11,6 +11,6 @@ export const python = process.env.MLX_DRIVER_PYTHON || join(root, ".venv/bin/pyt
 /** Writes a random-weight checkpoint, whose greedy text is printable ASCII and never ends. */
 export function buildTinyModel(kind: "llama" | "vlm", parent: string): string {
   const folder = join(parent, kind);
-  execFileSync(python, [join(root, "tests/tiny_models.py"), kind, folder]);
+  execFileSync(python, [join(root, "tests/tiny_models.py"), kind, folder, "--context=32768"]);
   return folder;
 }

@@ -7,6 +7,7 @@ import { createMlx, mlx } from "../src/ai-sdk/index.js";
 import {
   BRIEF,
   collect,
+  ENDLESS,
   failure,
   greedy,
   llama,
@@ -86,7 +87,11 @@ test("provider options reach the driver, and reasoning streams as reasoning", as
 test("an abort, or cancelling the stream, stops the driver's work", async () => {
   const before = (await model().stats()).computed_tokens;
   const controller = new AbortController();
-  const result = streamText({ ...settings(4000), prompt: "hi", abortSignal: controller.signal });
+  const result = streamText({
+    ...settings(ENDLESS.max_tokens),
+    prompt: "hi",
+    abortSignal: controller.signal,
+  });
   const types: string[] = [];
   for await (const { type } of result.fullStream) {
     types.push(type);
@@ -97,11 +102,11 @@ test("an abort, or cancelling the stream, stops the driver's work", async () => 
   const prompt = [{ role: "user" as const, content: [{ type: "text" as const, text: "ho" }] }];
   await (await mlx(model()).doStream({ prompt, temperature: 0 })).stream.cancel();
   await untilIdle(model());
-  expect((await model().stats()).computed_tokens - before).toBeLessThan(4000);
+  expect((await model().stats()).computed_tokens - before).toBeLessThan(ENDLESS.max_tokens);
 });
 
 test("the driver's errors reach the caller with their codes", async () => {
-  const call = { ...settings(1), prompt: "x".repeat(5000) };
+  const call = { ...settings(1), prompt: "x".repeat(40_000) };
   expect((await failure(generateText(call))).code).toBe("context_overflow");
   const parts = await collect(streamText({ ...call, onError: () => {} }).fullStream);
   expect(parts).toContainEqual({

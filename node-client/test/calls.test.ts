@@ -99,7 +99,7 @@ describe("a bad call fails alone", () => {
     ["messages", undefined, {}, "invalid_request"],
     ["role", [{ role: "wizard", content: "hi" }], {}, "invalid_request"],
     ["image", [{ role: "user", content: [{ type: "image" }] }], {}, "invalid_request"],
-    ["context length exceeded", "x".repeat(5000), {}, "context_overflow"],
+    ["context length exceeded", "x".repeat(40_000), {}, "context_overflow"],
     ["limits.nesting", "hi", { template_args: cycle }, "limit_exceeded"],
     ["limits.request_bytes", "é".repeat(33 << 20), {}, "limit_exceeded"],
     ["limits.beams", "hi", { num_beams: 1000 }, "limit_exceeded"],

@@ -1,5 +1,6 @@
 /** A host for process.test.ts: loads a model, prints the driver's pid, and never closes it. */
 
+import { strictEqual } from "node:assert";
 import { load } from "../src/index.js";
 
 const [folder = "", mode] = process.argv.slice(2);
@@ -9,9 +10,14 @@ if (mode === "idle") {
   await model.chat("hi", { max_tokens: 2 });
   console.log(model.pid);
 } else if (mode === "interrupt") {
-  process.on("SIGINT", () => {});
-  console.log(model.pid);
-  await model.chat("hi", { temperature: 0, max_tokens: 300 });
+  const { pid } = model;
+  const stream = model.stream("hi", { temperature: 0 });
+  process.on("SIGINT", () => stream.cancel());
+  console.log(pid);
+  await stream.result;
+  const again = await model.chat("again", { temperature: 0, max_tokens: 1000, speculate: false });
+  strictEqual(again.finish_reason, "length");
+  strictEqual(model.pid, pid);
 } else {
   await model.stream("hi", { temperature: 0 })[Symbol.asyncIterator]().next();
   console.log(model.pid);

@@ -10,7 +10,8 @@ export const { llama, vlm } = inject("folders");
 export const PICTURE = join(root, "examples/circle.png");
 /** A tiny model's greedy reply depends on the whole prompt, and ends only at max_tokens. */
 export const greedy = (max_tokens: number) => ({ temperature: 0, max_tokens });
-export const ENDLESS = greedy(4000);
+/** Long enough that no test can see it end by itself. */
+export const ENDLESS = greedy(30_000);
 /** Under a grammar a model may reason first, and a tiny one would never stop. */
 export const BRIEF = { max_reasoning_tokens: 0, max_tokens: 200 };
 
