@@ -57,7 +57,7 @@ def with_images(
     # Hosts leave the images out of every request that generates nothing.
     if language.placer and isinstance(request, Chat | Generate):
         language.placer.result().check_count(prompt, [])
-    return language.prompter.encode_text(prompt, limit), None
+    return language.prompter.encode(prompt, limit), None
 
 
 def encode(language: Language, request: PromptRequest, prompt: str | list[int]) -> Prompt:

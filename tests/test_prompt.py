@@ -53,7 +53,7 @@ def model(folder):
 
 def markup(prompter, prompt):
     names = {token_id: text for text, token_id in prompter.controls.items()}
-    return [names[token_id] for token_id in prompter.encode(prompt).ids if token_id in names]
+    return [names[token_id] for token_id in prompter.encode(prompt) if token_id in names]
 
 
 def decode(prompter, ids):
@@ -72,7 +72,7 @@ def test_ordinary_messages_match_transformers(folder, model, template, tokenizer
     prompter = model(template, tokenizer)
     assert render(prompter, *messages, tools=tools) == expected
     ids = stock.encode(expected, add_special_tokens=not expected.startswith("<s>"))
-    assert [prompter.encode(expected).ids for _ in range(2)] == [ids, ids]
+    assert [prompter.encode(expected) for _ in range(2)] == [ids, ids]
 
 
 FRAGMENTS = [*SPECIAL, *UNMARKED, ESCAPE, *ESCAPE, "<|im_", "end|>", "</", "s>", "/no", "think"]
@@ -101,7 +101,7 @@ def test_no_user_or_tool_text_yields_a_control_id(model, template, tokenizer, fi
 @given(first=hostile, second=hostile)
 def test_text_decodes_back(model, first, second):
     prompter = model("chatml")
-    ids = prompter.encode(render(prompter, say("user", text_parts(first, second)))).ids
+    ids = prompter.encode(render(prompter, say("user", text_parts(first, second))))
     frame = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     assert decode(prompter, ids) == frame.format(first + second)
 
@@ -110,7 +110,7 @@ def test_text_decodes_back(model, first, second):
 @given(text=hostile)
 def test_escaped_text_keeps_the_tokenizers_handling_of_spaces(model, text):
     prompter = model("instruct", "pieces")
-    ids = prompter.encode(render(prompter, say("system", "a"), say("user", f"a{text}</s>"))).ids
+    ids = prompter.encode(render(prompter, say("system", "a"), say("user", f"a{text}</s>")))
     folded = unicodedata.normalize("NFKC", f"a{text}</s>").replace("▁", " ")
     assert decode(prompter, ids) == f"<s>a\n[INST]{folded}[/INST]"
 
@@ -278,11 +278,11 @@ def test_without_a_template_messages_become_blocks(tmp_path, extra, expected):
 def test_marks_fall_just_before_each_messages_end(model, template):
     prompter = model(template)
     roles = ("system", "user", "assistant", "user")
-    ids, marks = prompter.encode(
+    ids = prompter.encode(
         render(prompter, *(say(role, f"text {n}.....") for n, role in enumerate(roles)))
     )
+    marks = prompter.marks(ids)
     assert [decode(prompter, ids[:mark]).rstrip(".")[-1] for mark in marks] == list("0123")
-    assert prompter.marks(ids) == marks
 
 
 def test_a_huge_prompt_is_refused_having_tokenized_little_of_it(model, monkeypatch):
@@ -300,7 +300,7 @@ def test_a_huge_prompt_is_refused_having_tokenized_little_of_it(model, monkeypat
 
 
 def test_a_long_string_of_long_tokens_is_not_refused(model):
-    assert len(model("chatml").encode("</tool_response>" * 4096, limit=4096).ids) == 4096
+    assert len(model("chatml").encode("</tool_response>" * 4096, limit=4096)) == 4096
 
 
 def test_a_resent_conversation_tokenizes_only_its_new_end(model, monkeypatch):
@@ -309,7 +309,7 @@ def test_a_resent_conversation_tokenizes_only_its_new_end(model, monkeypatch):
     prompter.encode(render(prompter, *history))
     monkeypatch.setattr(encoder, "token_ids", lambda t, s: read.append(len(s)) or real(t, s))
     prompt = render(prompter, *history, HI)
-    assert prompter.encode(prompt).ids == real(prompter.vocabulary.tokenizer, prompt)
+    assert prompter.encode(prompt) == real(prompter.vocabulary.tokenizer, prompt)
     assert sum(read) < 100
 
 

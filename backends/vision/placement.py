@@ -25,7 +25,7 @@ def _placeholder(prompter: Prompter, image_id: int | None) -> list[int]:
 
     def ids(*parts: ImagePart) -> list[int]:
         chat = Chat(messages=[Message("user", [TextPart("a"), *parts])])
-        return prompter.encode_text(prompter.render(chat, generation_prompt=False))
+        return prompter.encode(prompter.render(chat, generation_prompt=False))
 
     try:
         without, added = ids(), ids(ImagePart())
@@ -93,7 +93,7 @@ class Placer:
             # The text around an image can merge with the prompt's, so they are tokenized together.
             framed = (self._spell(p.before) + self._text + self._spell(p.after) for p in pictures)
             text = self._pattern.sub(lambda _: next(framed), prompt)
-            ids, pieces = self._grow(self._prompter.encode_text(text, limit), pictures, sources)
+            ids, pieces = self._grow(self._prompter.encode(text, limit), pictures, sources)
         else:
             ids, pieces = self._grow(prompt, pictures, sources, frame=True)
         whole = partial(self._pictures.together, pictures)
@@ -108,7 +108,7 @@ class Placer:
             raise DriverError(
                 "prompt: this architecture takes images with text only", "unsupported"
             )
-        plain, decoded = self._prompter.encode_text(prompt, limit), []
+        plain, decoded = self._prompter.encode(prompt, limit), []
         for index, source in enumerate(request.images):
             subject = images.describe(index, source)
             data = images.read(source, subject)

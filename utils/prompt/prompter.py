@@ -3,8 +3,6 @@
 Every conversation goes through both steps, so `chat` and `render` followed by `generate` agree.
 """
 
-from typing import NamedTuple
-
 from mlx_driver.utils.dialect import Dialect
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.prompt.controls import control_tokens
@@ -18,12 +16,6 @@ from mlx_driver.utils.prompt.vocabulary import Vocabulary
 from mlx_driver.utils.requests import ConversationRequest, Message, TextPart, Tokenize
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-
-
-class Encoded(NamedTuple):
-    ids: list[int]
-    # Prefix lengths at which state that cannot be trimmed is worth saving, ascending.
-    marks: list[int]
 
 
 class Prompter:
@@ -70,17 +62,13 @@ class Prompter:
         head = self._without_repeated_marker(conversation.render_up_to_reply(), primer)
         return self._escaper.settle(head + self._escaper.text(primer, models_side=True))
 
-    def encode(self, prompt: str, limit: int | None = None) -> Encoded:
+    def encode(self, prompt: str, limit: int | None = None) -> list[int]:
         """Tokenize a rendered or caller-made prompt. `limit` is as for `render`."""
-        ids = self.encode_text(prompt, limit)
-        return Encoded(ids, self.marks(ids))
-
-    def encode_text(self, text: str, limit: int | None = None) -> list[int]:
-        """The ids of `encode` alone."""
-        self._encoder.refuse_overflow(text, limit)
-        return self._encoder.encode(text)
+        self._encoder.refuse_overflow(prompt, limit)
+        return self._encoder.encode(prompt)
 
     def marks(self, ids: list[int]) -> list[int]:
+        """Prefix lengths at which state that cannot be trimmed is worth saving, ascending."""
         return self._turns.marks(ids)
 
     def _lasting_text(self, message: Message) -> str:
