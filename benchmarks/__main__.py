@@ -4,6 +4,7 @@ import argparse
 import ctypes.util
 import shlex
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -91,6 +92,7 @@ def main() -> int:
         conditions = Conditions(machine.hardware(), machine.device(), args.model, args.texts)
         command = f"{parser.prog} {shlex.join(sys.argv[1:])}"
         results = Results(conditions, machine.versions(args.llama_server), [command])
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the peer is stopped.
         try:
             Schedule(args, results).run()
         except KeyboardInterrupt:

@@ -71,7 +71,8 @@ def _targets(results: Results) -> Iterator[str]:
         ours, theirs = readings
         ratio = target.ratio(ours, theirs)
         verdict = "met" if target.met(ratio) else "NOT MET"
-        if abs(ours.generated - theirs.generated) > UNEQUAL_WORK * theirs.generated:
+        unequal = abs(ours.generated - theirs.generated) > UNEQUAL_WORK * theirs.generated
+        if unequal and not target.against_metric:
             verdict += f" ({ours.generated} tokens against {theirs.generated})"
         goal = f"{'at most ' * target.at_most}{target.goal:g}x"
         figures = _amount(ours), _amount(theirs), f"{figure(ratio)}x", goal

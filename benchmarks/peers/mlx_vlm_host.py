@@ -5,6 +5,7 @@ from time import perf_counter
 
 import mlx_vlm
 from mlx_vlm.generate.common import PromptCacheState
+from mlx_vlm.prompt_utils import get_chat_template
 
 from benchmarks.peers.base import Answer, Ask
 from benchmarks.peers.hosting import serve, timed
@@ -21,7 +22,7 @@ class Host:
         stream = mlx_vlm.stream_generate(
             self._model,
             self._processor,
-            self._processor.apply_chat_template(ask.messages, add_generation_prompt=True),
+            get_chat_template(self._processor, ask.messages, add_generation_prompt=True),
             image=ask.image,
             max_tokens=ask.max_tokens,
             temperature=ask.temperature,
