@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -17,6 +18,8 @@ _COMMANDS = {
 
 
 def _serve(argv: list[str]) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):  # Until the server has something to finish.
+        signal.signal(number, lambda received, _: os._exit(128 + received))
     commands = "".join(f"\n  mlx-driver {name:8}{text}" for name, text in _COMMANDS.items())
     parser = argparse.ArgumentParser(
         "mlx-driver",

@@ -11,12 +11,15 @@ from mlx_driver.handlers.session import Session
 from mlx_driver.outbox import Outbox
 from mlx_driver.stdio import Stdio
 from mlx_driver.utils import log
-from mlx_driver.utils.events import error_event
+from mlx_driver.utils.events import Error, Finished, Timings, error_event
 from mlx_driver.utils.framing import Framer
 from mlx_driver.utils.settings import Settings
 
 TICK = 0.05  # How often the main thread looks for a signal or a closed stdout, in seconds.
 GRACE = 4.0  # How long an interrupted driver waits for its step and its cache writes.
+FLUSH = 0.5  # How long it then waits for the host to read the last replies.
+_UNSTARTED = Finished("cancelled", 0, 0, 0, 0, 0, 0, 0, Timings(0, 0, 0))
+_STOPPED = Error("the driver was stopped by a signal", "io_error")
 HINT = (
     "type a request on one line, and Ctrl-D to leave. For example: "
     '{"method":"chat","messages":[{"role":"user","content":"Hello"}]}'
@@ -56,7 +59,9 @@ class Server:
         if model.is_alive():
             self._leaving = True
             for channel in self._outbox.channels():
-                channel.cancelled |= not self._session.failure
+                # A plain cache_prefill has no way to say that it was cancelled, so it goes on.
+                goes_on = self._signal and not (channel.streams or channel.tagged)
+                channel.cancelled |= not (self._session.failure or goes_on)
             self._session.close()
             if self._session.loaded:
                 model.join(GRACE)
@@ -65,8 +70,12 @@ class Server:
             time.sleep(TICK)  # Lets the reader take in what the host has already sent.
             for channel in self._outbox.channels():
                 channel.send(error_event(failure))
+        elif self._signal:
+            for channel in self._outbox.channels():  # Those that the engine never came to.
+                channel.send(_UNSTARTED if channel.streams else _STOPPED)
+        deadline = max(deadline, time.monotonic() + FLUSH)
         while self._outbox.unsent() and writer.is_alive() and not self._stdio.output_closed():
-            if self._signal and (time.monotonic() > deadline or not self._session.loaded):
+            if self._signal and time.monotonic() > deadline:
                 break
             time.sleep(0.001)
         return 1 if failure else self._signal and 128 + self._signal

@@ -10,10 +10,14 @@ class Stdio:
     """Once claimed, whatever a library prints goes to stderr and whatever it reads is empty."""
 
     def __init__(self) -> None:
-        sys.stdout.flush()
+        # A stream that is closed from the start would have its number taken by some other file.
+        while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(null, True)
+        sys.stderr = sys.stderr or os.fdopen(2, "w")
+        if sys.stdout:
+            sys.stdout.flush()
         self._input, self._output = os.dup(0), os.dup(1)
         os.dup2(2, 1)
-        null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
         sys.stdout = sys.stderr

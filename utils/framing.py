@@ -56,6 +56,12 @@ class _Request:
     def add(self, line: bytes) -> Frame | DriverError | None:
         """The request's outcome, once it is certain."""
         first = not self.data
+        if len(line) > LIMITS.request_bytes:
+            # It is not scanned, so where it leaves the brackets is a guess.
+            self.depth, self.in_string = LIMITS.nesting if self.depth else 0, False
+            if self.refused:
+                return None
+            enforce("request_bytes", len(line), "the request's size")
         self.flush_left &= line[:1] not in b" \t"
         outside = _STRING.sub(
             lambda match: b"" if match[1] else b'"', b'"' * self.in_string + line.rstrip(b"\\")

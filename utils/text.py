@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+_CHARACTER = 4  # The most tokens that one character can be spread over.
+
 
 class Decoder:
     """Decodes tokens as they read in the middle of a text, where a leading space is kept."""
@@ -38,13 +40,18 @@ class TextStream:
         self._partial += (token,)
         text = self._decode(self._partial)
         if text.endswith("\ufffd") and not any(stop in self._held + text for stop in self._stops):
-            return ""
-        self._partial = ()
+            # A run of bytes that never make a character must still stream, at a flat cost.
+            head, tail = self._partial[:-_CHARACTER], self._partial[-_CHARACTER:]
+            if len(head) < _CHARACTER or (done := self._decode(head)) + self._decode(tail) != text:
+                return ""
+            text, self._partial = done, tail
+        else:
+            self._partial = ()
         text = self._held + text
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self.stopped = bool(found)
         cut = min(found or [_overlap(text, stop) for stop in self._stops], default=len(text))
-        self._held = "" if found else text[cut:]
+        self._held, self._partial = ("", ()) if found else (text[cut:], self._partial)
         return text[:cut]
 
     def flush(self) -> str:

@@ -51,6 +51,7 @@ class MemoryTier:
         self._used: OrderedDict[_Node | _Saved | _Idle, int] = OrderedDict()
         self._idle: list[_Idle] = []
         self.budget = budget
+        self._room = budget  # What running requests leave of the budget.
         self.nbytes = 0
 
     def stats(self) -> TierStats:
@@ -68,7 +69,7 @@ class MemoryTier:
     def store(self, prefix: Prefix) -> None:
         """Add what is new in `prefix`, as far as its spans join up and the budget reaches."""
         path, length = self._walk(prefix.keys)
-        room = self.budget - sum(self._used[node] for node in path)
+        room = self._room - sum(self._used[node] for node in path)
         for span in prefix.spans:
             stop = min(span.stop, len(prefix.keys))
             if stop <= length:
@@ -92,15 +93,15 @@ class MemoryTier:
                 node.saved = _Saved(node, checkpoint)
                 self._add(node.saved, size)
         self._touch(path, [])
-        self.shrink(self.budget)
+        self.shrink(self._room)
 
     def park(self, keys: Keys, state: State) -> None:
-        if state.lanes and state.length and state.nbytes <= self.budget // 4:
+        if state.lanes and state.length and state.nbytes <= self._room // 4:
             self._idle.append(_Idle(keys, state))
             self._add(self._idle[-1], state.nbytes + keys.nbytes)
             if len(self._idle) > IDLE_STATES:
                 self._drop(self._idle[0])
-            self.shrink(self.budget)
+            self.shrink(self._room)
 
     def unpark(self, keys: Keys) -> tuple[State, int] | None:
         """An idle state that is mostly a prefix of `keys`, and how long that prefix is."""
@@ -113,6 +114,11 @@ class MemoryTier:
             return None
         self._drop(best)
         return best.state, shared
+
+    def fit(self, free: int) -> None:
+        """Stay within `free` bytes, as well as the budget, until told otherwise."""
+        self._room = min(self.budget, free)
+        self.shrink(self._room)
 
     def shrink(self, size: int) -> None:
         while self._used and self.nbytes > size:

@@ -18,7 +18,7 @@ class Tiers:
         self.memory = memory
         self.disk = disk
         self.resumes_anywhere = not new_state().cells
-        self._new_state = new_state
+        self.new_state = new_state
 
     def recall(self, keys: Keys) -> Prefix:
         """The longest prefix of `keys` that a model can resume from. It may be empty."""
@@ -50,8 +50,8 @@ class Tiers:
 
     def restore(self, prefix: Prefix, whole: bool = False) -> State:
         if not len(prefix.keys):
-            return self._new_state()
-        state, shared = self.memory.unpark(prefix.keys) or (self._new_state(), 0)
+            return self.new_state()
+        state, shared = self.memory.unpark(prefix.keys) or (self.new_state(), 0)
         state.restore(prefix, shared, whole)
         return state
 

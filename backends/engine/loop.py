@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from queue import Empty
 from typing import TYPE_CHECKING
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Step = dict[Task, list[Row]]
 PAUSE = 0.01  # Seconds between looks at replies that wait for the host to read.
+SWEEP = 0.05  # Seconds between looks for cancels in the queue, which may be thousands long.
 
 
 def _rows(step: Step) -> list[Row]:
@@ -53,7 +54,7 @@ class Engine:
             memory.free, runner.state_bytes, ops.prefill_chunk, ops.shared_chunk
         )
         self._ahead: Step = {}  # Launched before the last step's tokens were read.
-        self._clock = 0.0
+        self._clock = self._swept = 0.0
         self._steps = 0
 
     def run(self, inbox: Inbox) -> None:
@@ -84,25 +85,40 @@ class Engine:
                 kind = BeamTask if item.options.num_beams > 1 else Task
                 self._scheduler.check(task := kind(item, self._runner))
                 if self._alone is None or not self._alone.takes(task):
-                    self._scheduler.waiting.append(task)
+                    self._scheduler.waiting[task] = None
         except Exception as error:
             item.reply.send(error_event(error))
 
     def _admit(self) -> None:
         scheduler = self._scheduler
-        for task in [*scheduler.running, *scheduler.waiting]:
-            if task.job.reply.cancelled:
-                with self._guard(task):
-                    for sequence in task.sequences:
-                        sequence.finish("cancelled")
-                    self._settle(task)
-        if scheduler.admit():
-            self._tiers.memory.shrink(self._memory.free - scheduler.reserved)
-        for task in [task for task in scheduler.running if not task.sequences]:
+        if (now := time.perf_counter()) > self._swept + SWEEP:
+            self._swept = now
+            self._end_cancelled(scheduler.waiting)
+        for task in scheduler.renew():
+            self._ahead.pop(task, None)
             with self._guard(task):
+                self._reuse.evict(task)
+        scheduler.admit()
+        self._end_cancelled(scheduler.running)
+        self._fit_cache()
+        for task in [task for task in scheduler.running if task.evicted or not task.sequences]:
+            with self._guard(task):
+                if task.evicted:
+                    self._reuse.restart(task)
+                    continue
                 self._reuse.start(task, scheduler.running)
                 if task.sequences:
                     self._settle(task)
+
+    def _end_cancelled(self, tasks: Iterable[Task]) -> None:
+        for task in [task for task in tasks if task.job.reply.cancelled]:
+            with self._guard(task):
+                for sequence in task.sequences:
+                    sequence.finish("cancelled")
+                self._settle(task)
+
+    def _fit_cache(self) -> None:
+        self._tiers.memory.fit(self._memory.free - self._scheduler.reserved)
 
     def _step(self) -> bool:
         step, self._ahead = self._ahead, {}
@@ -229,6 +245,7 @@ class Engine:
 
     def _remove(self, task: Task) -> None:
         self._scheduler.remove(task)
+        self._fit_cache()
         self._ahead.pop(task, None)
         task.sequences, task.leader = [], None
 

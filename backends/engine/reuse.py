@@ -1,6 +1,6 @@
 """Starts tasks from what is already computed, and shares what they compute."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from mlx_driver.backends.cache.host_files import HostFiles
 from mlx_driver.backends.cache.prefix import Keys, Prefix, common_length
@@ -26,9 +26,9 @@ class Reuse:
         self.files = files
         self.hits = self.misses = self.cached_tokens = 0
 
-    def start(self, task: Task, others: Iterable[Task]) -> None:
+    def start(self, task: Task, others: Collection[Task]) -> None:
         """Start `task`, unless another task is about to compute its prefix."""
-        if self._waits(task):
+        if self._waits(task, others):
             return
         job, tiers = task.job, self.tiers
         # The last token is always fed: its logits give the first token of the reply.
@@ -37,7 +37,7 @@ class Reuse:
         if job.source and task.cache_loaded is None:
             prefix = self._read(task, job.source, keys, prefix)
         if self._follow(task, others, len(keys), len(prefix.keys)):
-            if self._waits(task):
+            if self._waits(task, others):
                 return
             prefix = max(prefix, tiers.recall(keys), key=lambda found: len(found.keys))
         if not tiers.resumes_anywhere:
@@ -47,8 +47,18 @@ class Reuse:
         self.misses += task.cached_tokens == 0
         self.cached_tokens += task.cached_tokens
 
+    def evict(self, task: Task) -> None:
+        """Leave the task's state to the caches, until `restart` takes back what is left of it."""
+        if task.width > 1 or not task.sequences:
+            task.sequences = []
+            return
+        (sequence,) = task.sequences
+        self.retire(task, sequence)
+        sequence.state, sequence.published, task.evicted = self.tiers.new_state(), 0, True
+
     def restart(self, task: Task) -> None:
-        """Replace states that a failed step spoilt. The tokens chosen so far stand."""
+        """Replace states that were evicted or spoilt. The tokens chosen so far stand."""
+        task.evicted = False
         if task.width > 1:  # None of its text has been sent, so it can simply start again.
             task.sequences = []
             return
@@ -91,18 +101,23 @@ class Reuse:
             task.repair = listed.token_count, target
         return self.tiers.adopt(known, found.prefix)
 
-    def _waits(self, task: Task) -> bool:
+    def _waits(self, task: Task, running: Collection[Task]) -> bool:
         if task.leader is None:
             return False
         leader, position = task.leader
-        return bool(leader.sequences) and leader.sequences[0].published < position
+        if leader not in running or not leader.sequences:
+            return False
+        first = leader.sequences[0]
+        # A paused reply may be waiting for this very task's turn on stdout.
+        paused = first.state.length >= len(leader.keys) and leader.job.reply.blocked()
+        return first.published < position and not paused
 
     def _follow(self, task: Task, others: Iterable[Task], most: int, have: int) -> bool:
         """Look for a running task that shares more of the prompt than the caches have."""
         previous = task.leader[1] if task.leader and task.leader[0].sequences else 0
         leader, shared = None, max(have + WORTH_WAITING - 1, previous)
         for other in others:
-            if not other.sequences:
+            if other.evicted or not other.sequences:
                 continue
             sequence = other.sequences[0]
             known = max(len(other.keys) - 1, min(sequence.state.length, len(sequence.tokens)))

@@ -1,7 +1,11 @@
 """Decides which tasks run, and which of their tokens go into the next step. No tensors here."""
 
-from collections import deque
+from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from mlx_driver.backends.engine.sequence import Row, Sequence
 from mlx_driver.backends.engine.task import Task
@@ -11,14 +15,23 @@ MAX_SEQUENCES = 64
 RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; reserve memory for this many.
 
 
+def _length(task: Task) -> int:
+    return len(task.sequences[0].tokens if task.sequences else task.keys)
+
+
+class Reservation(NamedTuple):
+    length: int  # The positions that it covers.
+    nbytes: int
+
+
 class Scheduler:
     """Tasks start in order of arrival, as memory allows."""
 
     def __init__(
         self, memory: int, state_bytes: Callable[[int], int], chunk: int, shared_chunk: int
     ) -> None:
-        self.waiting: deque[Task] = deque()
-        self.running: dict[Task, int] = {}  # With the bytes reserved for each.
+        self.waiting: OrderedDict[Task, None] = OrderedDict()
+        self.running: dict[Task, Reservation] = {}
         self._memory = memory
         self._state_bytes = state_bytes
         self._chunk = chunk
@@ -26,35 +39,63 @@ class Scheduler:
 
     @property
     def reserved(self) -> int:
-        return sum(self.running.values())
+        return sum(each.nbytes for each in self.running.values())
 
     def check(self, task: Task) -> None:
-        """Refuse a task that could never fit."""
-        needed = task.width * self._state_bytes(len(task.keys))
-        if needed > self._memory:
+        """Refuse a task that could never fit, and end a reply where it alone would fill memory."""
+        prompt, options = len(task.keys), task.job.options
+        if (needed := self._bytes(task, prompt)) > self._memory:
             raise DriverError(
                 f"the request needs {needed >> 20} MiB of model state, and the memory left after"
                 f" the weights is {self._memory >> 20} MiB",
                 "limit_exceeded",
             )
+        if options.max_tokens and self._bytes(task, prompt + options.max_tokens) > self._memory:
+            lengths = range(prompt, prompt + options.max_tokens)
+            most = bisect_right(lengths, self._memory, key=lambda at: self._bytes(task, at))
+            task.job.options = replace(options, max_tokens=most)
 
-    def admit(self) -> bool:
-        """Move tasks that now fit from waiting to running. Returns whether any did."""
-        admitted = False
+    def admit(self) -> None:
+        """Move tasks that now fit from waiting to running."""
         while self.waiting:
-            task = self.waiting[0]
-            reply = min(task.job.options.max_tokens or 0, RESERVED_REPLY)
-            needed = task.width * self._state_bytes(len(task.keys) + reply)
-            full = sum(other.width for other in self.running) + task.width > MAX_SEQUENCES
-            if self.running and (full or self.reserved + needed > self._memory):
+            task = next(iter(self.waiting))
+            if sum(other.width for other in self.running) + task.width > MAX_SEQUENCES:
                 break
-            self.running[self.waiting.popleft()] = needed
-            admitted = True
-        return admitted
+            needed = self._reservation(task)
+            if self.running and self.reserved + needed.nbytes > self._memory:
+                break
+            del self.waiting[task]
+            self.running[task] = needed
+
+    def renew(self) -> list[Task]:
+        """Reserve more for replies that have outgrown their room. Returns those that make way.
+
+        Tagged replies go back to the queue first, then the latest plain ones. Every other reply
+        may be paused until the oldest plain one ends, so that one must keep running.
+        """
+        for task, held in self.running.items():
+            if _length(task) > held.length:
+                self.running[task] = self._reservation(task)
+        evicted = []
+        while len(self.running) > 1 and self.reserved > self._memory:
+            task = max(reversed(self.running), key=lambda task: task.job.reply.tagged)
+            del self.running[task]
+            self.waiting[task] = None
+            self.waiting.move_to_end(task, last=False)
+            evicted.append(task)
+        return evicted
 
     def remove(self, task: Task) -> None:
-        if self.running.pop(task, None) is None and task in self.waiting:
-            self.waiting.remove(task)
+        self.running.pop(task, None)
+        self.waiting.pop(task, None)
+
+    def _bytes(self, task: Task, length: int) -> int:
+        return task.width * self._state_bytes(length)
+
+    def _reservation(self, task: Task) -> Reservation:
+        end = len(task.keys) + (task.job.options.max_tokens or 0)
+        length = min(_length(task) + RESERVED_REPLY, end)
+        return Reservation(length, self._bytes(task, length))
 
     def plan(self) -> dict[Task, list[Row]]:
         """A row for every reply in progress, and one chunk of prompts, the shortest first."""

@@ -31,6 +31,7 @@ class Task:
         self.marks: set[int] = set()  # Positions at which the prefill stops to share its state.
         self.checkpoints: dict[int, Checkpoint] = {}  # Kept only for a job that saves a file.
         self.leader: tuple[Task, int] | None = None  # Waits for that task to reach that position.
+        self.evicted = False  # It gave up its state to make room, and has none yet.
         self.suspect = False  # It was in a step that failed, and has not been cleared since.
         self.repair: tuple[int, Target] | None = None  # Of a file that proved unusable.
         self.cache_loaded: bool | None = None
