@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from mlx_driver.backends.libraries import lm_module
@@ -14,7 +14,6 @@ from tests.dialects import ARGUMENTS, CALLS, WEATHER, json_format, model, parse
 
 CALL = CALLS["json_tools"]
 CALLED = ("weather", ARGUMENTS)
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 
 
 def free(family="json_tools", **options):
@@ -167,7 +166,6 @@ def test_text_is_not_held_back_unless_it_may_be_a_marker():
 
 @pytest.mark.parametrize("bound", [False, True])
 @pytest.mark.parametrize("family", [*CALLS, None])
-@seeded
 @given(data=st.data())
 def test_the_result_does_not_depend_on_the_split(family, bound, data):
     dialect, call = model(family).dialect, CALLS.get(family, CALL)
@@ -180,7 +178,6 @@ def test_the_result_does_not_depend_on_the_split(family, bound, data):
     assert parse(plan, *pieces) == parse(plan, *reply) == parse(plan, reply)
 
 
-@seeded
 @given(st.lists(st.sampled_from(["<tool_call>", "</tool_call>", "<th", "<", '"', "\n", "\\", "a"])))
 def test_a_reply_with_no_call_and_no_reasoning_loses_nothing(pieces):
     assert "".join(text for _, text in parse(free(), *pieces)) == "".join(pieces)
