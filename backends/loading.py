@@ -34,6 +34,14 @@ _LANGUAGE_TENSOR = re.compile(r"(?:model\.)?(?:language_model|text_model)\.(?:mo
 
 
 def select_device(settings: Settings) -> None:
+    # MLX's CPU and CUDA packages install the same library file, and an extra cannot remove one.
+    has_cuda = (Path(mx.__file__).parent.parent / "mlx_cuda_13.libs").exists()
+    if has_cuda and settings.device != "cpu" and not mx.is_available(mx.gpu):
+        raise load_error(
+            "the cuda extra is installed, but MLX finds no GPU. If there is one, run"
+            f" pip install --force-reinstall --no-deps mlx-cuda-13=={vars(mx)['__version__']};"
+            " if not, pass --device cpu"
+        )
     if settings.device == "gpu" and not mx.is_available(mx.gpu):
         raise load_error("--device gpu: MLX finds no GPU here (on Linux, install the cuda extra)")
     if settings.device:

@@ -259,3 +259,13 @@ print(generate(model, tokenizer, {PROMPT}, max_tokens=4))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert done.stdout == bytes(oracle.greedy(tiny("llama"), PROMPT, 4)) + b"\n", done.stderr
+
+
+def test_a_cuda_install_that_finds_no_gpu_is_not_silently_run_on_the_cpu(tmp_path, monkeypatch):
+    (tmp_path / "mlx_cuda_13.libs").mkdir()
+    monkeypatch.setattr(mx, "__file__", str(tmp_path / "mlx" / "core.so"))
+    monkeypatch.setattr(mx, "is_available", lambda device: False)
+    monkeypatch.setattr(mx, "set_default_device", lambda device: None)
+    with pytest.raises(DriverError, match="force-reinstall"):
+        select_device(Settings())
+    select_device(Settings(device="cpu"))
