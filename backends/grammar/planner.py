@@ -51,14 +51,6 @@ class Planner:
         self._built: Vocabulary | None = None
         self._grammars: OrderedDict[bytes, Grammar] = OrderedDict()
 
-    def warm(self) -> None:
-        """Do the work that the first constrained request would otherwise wait for."""
-        try:
-            with self._lock:
-                _ = self._vocabulary().guidance
-        except DriverError:
-            return  # The request that needs the vocabulary will report this.
-
     def instructions(self, options: Options, tools: list[Tool]) -> str | None:
         """System text that stands in for a template's description of the tools."""
         if self._dialect.knows_tools:
