@@ -33,7 +33,7 @@ def pieces(data, cuts):
 @given(
     st.lists(objects, max_size=4),
     st.sampled_from([None, 0, 2, "\t"]),
-    st.sampled_from(["\n", "\r\n", "\0", "\n\n \n"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\0", "\n\n \n"]),
     st.sampled_from(["", "\ufeff"]),
     st.booleans(),
     st.lists(st.integers(0)),

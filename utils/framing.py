@@ -11,7 +11,7 @@ import msgspec
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.limits import LIMITS, enforce
 
-_LINE_END = re.compile(rb"[\n\0]")
+_LINE_END = re.compile(rb"[\r\n\0]")
 # The closing quote is optional, so that an unfinished string is scanned only once.
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+(")?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
