@@ -20,5 +20,5 @@ class Longer:
 
 
 if __name__ == "__main__":
-    options = ["-q", "-m", "hypothesis", "--timeout=0", "--hypothesis-show-statistics"]
+    options = ["-q", "-m", "hypothesis", "--timeout=0"]
     sys.exit(pytest.main([*options, *FILES], [Longer()]))

@@ -21,12 +21,17 @@ def tool(number):
     }
 
 
+def rendered(request):
+    """All that a chat does before the model runs, since attention is quadratic in itself."""
+    return [request | {"method": "render"}] * 20
+
+
 # Each is a usual size, and the requests for a given size.
 CASES = {
-    "prompt tokens": (8000, lambda n: [generate(text(n), max_tokens=1)]),
-    "messages": (400, lambda n: [chat([user(text(9)), assistant("a")] * (n // 2), max_tokens=1)]),
-    "tools": (50, lambda n: [chat("a", {"tools": list(map(tool, range(n)))}, max_tokens=1)]),
-    "reply tokens": (2000, lambda n: [generate(text(9), max_tokens=n, speculate=False)]),
+    "prompt tokens": (8000, lambda n: rendered(chat(text(n)))),
+    "messages": (400, lambda n: rendered(chat([user(text(9)), assistant("a")] * (n // 2)))),
+    "tools": (50, lambda n: rendered(chat("a", {"tools": list(map(tool, range(n)))}))),
+    "reply tokens": (1000, lambda n: [generate(text(9), max_tokens=n, speculate=False)]),
     "queued requests": (400, lambda n: [generate(text(9), max_tokens=8) for _ in range(n)]),
 }
 
@@ -40,11 +45,8 @@ def seconds(host, requests):
 
 
 if __name__ == "__main__":
-    # Attention over the whole context is quadratic in itself, so every layer here has a window.
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny_models.build("sliding", scratch, layers=2, context=1 << 17)
-        config = model / "config.json"
-        config.write_text(config.read_text().replace('pattern": 2', 'pattern": 3'))
         with Host(model) as host:
             for name, (size, requests) in CASES.items():
                 _, usual, large = (seconds(host, requests(n)) for n in (size, size, 10 * size))
