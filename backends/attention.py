@@ -67,6 +67,16 @@ class View:
         )
         return keys, values
 
+    def _read(self, which: int) -> Any:
+        if self.offset is not self._batch.after:
+            raise AttributeError("keys and values can be read only after the update")
+        return self.keys_and_values()[which]
+
+    # Some models reassign these only to steer evaluation, which is the runner's job. One that
+    # changes what they hold fails the probe.
+    keys = property(lambda self: self._read(0), lambda self, _: None)
+    values = property(lambda self: self._read(1), lambda self, _: None)
+
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> Any:
@@ -77,7 +87,7 @@ class View:
             return marker
         seen = self._seen()
         if len(seen) == 1:
-            return causal_mask(width, seen[0], window, return_array)
+            return causal_mask(width, seen[0], window, return_array and width > 1)
         padding = mx.array([max(seen) - count for count in seen]).reshape(-1, 1, 1, 1)
         return causal_mask(width, max(seen), window, True) & (mx.arange(max(seen)) >= padding)
 

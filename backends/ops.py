@@ -7,14 +7,17 @@ A batch is either one row per lane or, where widths differ, one row per token.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_driver.backends.cache.lane import Lane
+from mlx_driver.backends.libraries import lm_module
 
 GROWTH = 256
 GROUP = 32  # The smallest group that mx.quantize takes; dimensions are padded to a multiple.
+FEW_QUERIES = 16  # Up to here, unpacking a quantised lane costs more than attending to it.
 
 
 class Pass(NamedTuple):
@@ -36,8 +39,8 @@ def causal_mask(width: int, seen: int, window: int | None, as_array: bool = Fals
     window = window or seen
     if seen <= window and not as_array:
         return "causal" if width > 1 else None
-    behind = mx.arange(seen - width, seen)[:, None] - mx.arange(seen)
-    return (behind >= 0) & (behind < window)
+    queries, keys = mx.arange(seen - width, seen)[:, None], mx.arange(seen)
+    return (keys <= queries) & (keys > queries - window)
 
 
 def _rows(x: mx.array, widths: Sequence[int]) -> Iterator[mx.array]:
@@ -62,6 +65,25 @@ def _packing(lane: Lane, parts: Sequence[mx.array]) -> dict[str, Any]:
     assert lane.bits
     packed, scales, _ = parts
     return {"bits": lane.bits, "group_size": packed.shape[-1] * 32 // lane.bits // scales.shape[-1]}
+
+
+def _held(lane: Lane, first: int) -> list[mx.array]:
+    return [x[:, :, first - lane.start : lane.stop - lane.start] for x in lane.arrays]
+
+
+def _attend_packed(
+    queries: mx.array, lane: Lane, first: int, scale: float, mask: Any
+) -> mx.array | None:
+    """Attention on quantised keys and values as they are, where mlx-lm's can do it."""
+    parts = _held(lane, first)
+    keys, values = parts[:3], parts[3:]
+    packing = _packing(lane, keys)
+    if packing != _packing(lane, values) or queries.dtype != keys[1].dtype:
+        return None
+    attention = lm_module("models.base").quantized_scaled_dot_product_attention
+    # It scales its queries in place, so it gets a handle of its own.
+    result: mx.array = attention(mx.array(_padded(queries)), keys, values, scale, mask, **packing)
+    return result[..., : lane.dims[1]]
 
 
 class Ops:
@@ -100,9 +122,7 @@ class Ops:
 
     def copy(self, source: mx.array, start: int, stop: int) -> mx.array:
         """Slots [start, stop) in memory of their own: a slice would keep all of `source` alive."""
-        target = self.allocate(source, stop - start)
-        self.move(target, 0, source, start, stop)
-        return mx.contiguous(target)  # MLX turns an assignment of the whole array into an alias.
+        return mx.contiguous(source[:, :, start:stop])
 
     def reserve(self, lane: Lane, like: Sequence[mx.array], count: int) -> None:
         """Make room for `count` more positions. Growth is geometric, so copying stays linear."""
@@ -143,7 +163,7 @@ class Ops:
 
     def fetch(self, lane: Lane, first: int) -> tuple[mx.array, mx.array]:
         """Plain keys and values from position `first` on, for a model that attends by itself."""
-        parts = [x[:, :, first - lane.start : lane.stop - lane.start] for x in lane.arrays]
+        parts = _held(lane, first)
         if lane.bits:
             parts = [
                 mx.dequantize(x[0], x[1], x[2], **_packing(lane, x))[..., :dim]
@@ -164,15 +184,22 @@ class Ops:
         results = []
         for lane, width, own in zip(lanes, widths, _rows(queries, widths), strict=True):
             first = lane.first_seen(lane.stop - width, window)
-            mask = causal_mask(width, lane.stop - first, window)
-            keys, values = self.fetch(lane, first)
-            results.append(
-                mx.fast.scaled_dot_product_attention(
-                    own, keys, values, scale=scale, mask=mask, sinks=sinks
+            mask = self._mask(width, lane.stop - first, window)
+            result = None
+            if lane.bits and width <= FEW_QUERIES and sinks is None:
+                result = _attend_packed(own, lane, first, scale, mask)
+            if result is None:
+                result = mx.fast.scaled_dot_product_attention(
+                    own, *self.fetch(lane, first), scale=scale, mask=mask, sinks=sinks
                 )
-            )
+            results.append(result)
         if len(results) == 1:
             return results[0]
         if queries.shape[0] == len(results):
             return mx.concatenate(results)
         return mx.concatenate(results, axis=2).swapaxes(0, 2)
+
+    @cached_property
+    def _mask(self) -> Callable[[int, int, int | None], Any]:
+        """The sliding layers of a pass all need the same masks."""
+        return lru_cache(8)(causal_mask)

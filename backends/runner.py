@@ -36,6 +36,13 @@ _MODES = [
 _STOCK = Mode(False, False, False)
 
 
+class _Row(list[Any]):
+    """One sequence's arrays in a cell, and the batch that they are a row of."""
+
+    batch: list[Any]
+    place: tuple[int, int]  # Which row, of how many.
+
+
 def _leaves(caches: Any) -> Iterator[Any]:
     for cache in caches:
         yield from _leaves(cache.caches) if type(cache).__name__ == "CacheList" else [cache]
@@ -58,7 +65,8 @@ class Runner:
         self._bits: int | None = None
         self._use(_STOCK)
         self._head: Head | None = None
-        self._expected = self._read(self.forward([Feed(self.new_state(), _PROBE, len(_PROBE))]))
+        # Cut as the probe cuts it: at 16 bits, other cuts round differently and pick other experts.
+        self._expected = self._read(self._in_two(self.new_state(), 3))
         self.width: int = self._expected.shape[-1]
         self._head = Head(backend.model, self.width, ops)
         for mode in _MODES:
@@ -175,8 +183,11 @@ class Runner:
         if not wanted:
             # Evaluating the state alone skips the head and the last layer's output.
             mx.eval(unread, [lane.arrays for state in states for lane in state.lanes])
-        elif unread:
-            mx.async_eval(unread)
+        else:
+            if not handles:  # The model may not have read them, and their graphs would only grow.
+                unread += [lane.arrays for state in states for lane in state.lanes]
+            if unread:
+                mx.async_eval(unread)
         if len(feeds) == 1:
             return [logits]
         ends = accumulate(feed.outputs for feed in feeds)
@@ -201,7 +212,15 @@ class Runner:
             return cells[0]
         if type(cells[0]).__name__ != "ArraysCache":
             raise TypeError(f"{type(cells[0]).__name__} cannot join a batch")
-        merged = copy.copy(cells[0])
+        merged, first = copy.copy(cells[0]), cells[0].cache
+        if all(
+            type(own := cell.cache) is _Row
+            and own.batch is first.batch
+            and own.place == (row, len(cells))
+            for row, cell in enumerate(cells)
+        ):
+            merged.cache = list(first.batch)  # The same batch as before needs no copying.
+            return merged
         merged.cache = [
             None if rows[0] is None else mx.concatenate(list(rows))
             for rows in zip(*(cell.cache for cell in cells), strict=True)
@@ -214,21 +233,29 @@ class Runner:
             return [x for x in vars(cell).values() if isinstance(x, mx.array)]
         arrays = [None if x is None else self.ops.array(x) for x in cell.cache]
         for row, state in enumerate(states):
-            state.cells[index].cache = [
-                x if x is None or len(states) == 1 else x[row : row + 1] for x in arrays
-            ]
+            own = _Row(x if x is None or len(states) == 1 else x[row : row + 1] for x in arrays)
+            own.batch, own.place = arrays if len(states) > 1 else [], (row, len(states))
+            state.cells[index].cache = own
         return [x for x in arrays if x is not None]
 
+    def _in_two(self, state: State, outputs: int) -> list[Any]:
+        parts = [Feed(state, _PROBE[:3], outputs), Feed(state, _PROBE[3:], 2)]
+        return [self._run([feed])[0] for feed in parts]
+
     def _probe_alone(self) -> tuple[list[Any], list[int]]:
-        state = self.new_state()
-        parts = [Feed(state, _PROBE[:3], 2), Feed(state, _PROBE[3:], 2)]
-        return [self._run([feed])[0] for feed in parts], [1, 2, 3, 4]
+        logits = self._in_two(state := self.new_state(), 2)
+        if any(lane.stop != state.length for lane in state.lanes):
+            raise ValueError("a layer does not keep one key for each token")
+        return logits, [1, 2, 3, 4]
 
     def _probe_together(self) -> tuple[list[Any], list[int]]:
-        short, long = self.new_state(), self.new_state()
-        self._run([Feed(short, _PROBE[:1], 0), Feed(long, _PROBE[:1], 0)])
+        # Three rows of two tokens: in a square, offsets could broadcast along the wrong axis.
+        states = [self.new_state() for _ in range(3)]
+        long = states[2]
+        self._run([Feed(state, _PROBE[:1], 0) for state in states])
         self._run([Feed(long, _PROBE[1:3], 0)])
-        return self._run([Feed(short, _PROBE[1:3], 1), Feed(long, _PROBE[3:], 2)]), [2, 3, 4]
+        feeds = [Feed(state, _PROBE[1:3], 1) for state in states[:2]]
+        return self._run([*feeds, Feed(long, _PROBE[3:], 2)]), [2, 2, 3, 4]
 
     def _passes(self, probe: Callable[[], tuple[list[Any], list[int]]]) -> bool:
         try:
