@@ -113,12 +113,13 @@ class Task:
                 break
             if draws:
                 token = draws[at]
-                logits = row.logits[at] if self._scores else None
+                # On the host: work on the device would wait for the step that runs ahead.
+                logits = np.asarray(row.logits)[at] if self._scores else None
             else:
                 logits = self._adjusted(sequence, row.logits[at])
                 token = self.sampler.draw(logits[None], sequence.sample, sequence.position).item()
             if self._scores:
-                logprobs = log_softmax(self.sampler.xp, logits)
+                logprobs = log_softmax(np, np.asarray(logits))
                 logprob = logprobs[token].item()
                 sequence.append(token, logprob, self._entry(token, logprob, logprobs))
             else:
@@ -153,7 +154,9 @@ class Task:
         count, decode = self.job.options.logprobs, self.job.decode
         if count is None:
             return None
-        top = [(token, 0.0)][:count] if logprobs is None else best(self.sampler.xp, logprobs, count)
+        top = [(token, 0.0)][:count]
+        if logprobs is not None:
+            top = best(np, np.asarray(logprobs), count)
         alternatives = [Alternative(other, decode([other]), value) for other, value in top]
         return Logprob(token, decode([token]), logprob, alternatives)
 
