@@ -144,6 +144,7 @@ class DiskTier:
     def store(self, prefix: Prefix) -> None:
         """Write what the folder lacks of `prefix`, and mark the rest as used. Returns at once."""
         own = Prefix(prefix.keys.copy(), list(prefix.spans), dict(prefix.checkpoints))
+        own.hand_over()
         self._in_background(lambda: self._save(own), own.nbytes)
 
     def _paths(self, keys: Keys) -> _Paths:

@@ -125,6 +125,7 @@ class HostFiles:
                 failure = _write_error(path, reason(error))
             done(failure)
 
+        prefix.hand_over()
         self._writer.submit(run, prefix.nbytes)
 
     def _check(self, header: Header) -> None:

@@ -46,6 +46,17 @@ class Prefix:
         saved = (array for each in self.checkpoints.values() for array in each.values())
         return sum(span.nbytes for span in self.spans) + sum(array.nbytes for array in saved)
 
+    def hand_over(self) -> None:
+        """Call on MLX's thread, before another thread reads the arrays.
+
+        The first look at an array's memory changes the array: it drops the event it waited for,
+        and on CUDA it moves to host-visible memory and frees the buffer that a pass may be using.
+        """
+        groups = [span.arrays for span in self.spans]
+        for arrays in (*groups, *(each.values() for each in self.checkpoints.values())):
+            for array in arrays:
+                memoryview(array).release()  # type: ignore[arg-type]
+
 
 def common_length(a: Keys, b: Keys) -> int:
     """The length of the longest common prefix. All reuse is decided by this comparison."""
