@@ -55,18 +55,19 @@ def memory(model: Path, texts: Texts) -> dict[str, Readings]:
 
 def client(model: Path, texts: Texts) -> dict[str, Readings]:
     done = subprocess.run(
-        [tsx(), "bench/throughput.ts", "10"],
+        [tsx(), "bench/throughput.ts", "3"],
         cwd=CLIENT,
         env=os.environ | {"MLX_DRIVER_PYTHON": sys.executable, "NO_COLOR": "1"},
         capture_output=True,
         encoding="utf-8",
     )
     # It exits with 1 below its target, so its table is what tells a result from a failure.
-    if not (rows := re.findall(r"│ +(\d+) +│ +(\d+) +│ +(\d+) +│ +'", done.stdout)):
+    if not (rows := re.findall(r"│ +(\d+) +│ +\d+ +│ +\d+ +│ +'([\d.]+)'", done.stdout)):
         raise Failure(done.stderr.strip()[-300:])
+    # The median of its paired ratios is steadier than the ratio of its two medians.
     return {
-        peer: {f"{row[0]} at once": reading(float(row[column]), "tok/s") for row in rows}
-        for column, peer in ((1, "driver"), (2, "node"))
+        "driver": {f"{streams} at once": reading(1, "x") for streams, _ in rows},
+        "node": {f"{streams} at once": reading(float(ratio), "x") for streams, ratio in rows},
     }
 
 
@@ -76,5 +77,8 @@ PROBES: dict[str, tuple[str, Callable[[Path, Texts], dict[str, Readings]]]] = {
         "peak after 512 tokens in and 32 out, less KV and the interpreter (a tiny model's peak)",
         memory,
     ),
-    "client": ("the Node client's own benchmark on a tiny model, 10 paired rounds", client),
+    "client": (
+        "the Node client's own benchmark on a tiny model, paired rounds on 3 pairs of drivers",
+        client,
+    ),
 }

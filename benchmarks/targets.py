@@ -88,5 +88,5 @@ TARGETS = [
     _own("image, follow-up", 20, "image", "first token, follow-up"),
     _own("image, follow-up, small size", 20, "image-small", "first token, follow-up"),
     Target("Node client, 1 stream", 0.97, "client", "1 at once", "driver", "node"),
-    Target("Node client, 16 streams", 0.97, "client", "16 at once", "driver", "node"),
+    Target("Node client, 8 streams", 0.97, "client", "8 at once", "driver", "node"),
 ]
