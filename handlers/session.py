@@ -1,5 +1,6 @@
 """One model, from its name to a running engine. Handlers use each part as soon as it exists."""
 
+import gc
 import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -114,6 +115,7 @@ class Session:
 
     def _run(self) -> None:
         settings = self.settings
+        gc.disable()  # What loading makes lives for good, and scanning it pauses a step for long.
         try:
             self._language.set_result(language := self._read_language())
             drafter = self._find_drafter(settings.drafter) if settings.drafter else None
@@ -127,6 +129,8 @@ class Session:
                 team_for(settings, checkpoint, size, self._fail) as team,
                 assemble(settings, checkpoint, drafter, size, team) as engine,
             ):
+                gc.freeze()
+                gc.enable()
                 self._announce(Progress("load", 2, 2))
                 self._announce(Result({}))
                 engine.run(self.inbox)
