@@ -33,6 +33,10 @@ class State:
         return lanes + sum(int(getattr(cell, "nbytes", 0)) for cell in self.cells)
 
     @property
+    def layers(self) -> int:
+        return len(self.lanes) + len(self.cells)
+
+    @property
     def earliest(self) -> int:
         """The first position that every lane still holds."""
         return max((lane.start for lane in self.lanes), default=0)

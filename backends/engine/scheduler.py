@@ -12,6 +12,7 @@ from mlx_driver.backends.engine.task import Task
 from mlx_driver.utils.errors import DriverError
 
 MAX_SEQUENCES = 64
+STEP_IN_TOKENS = 24  # About how many prompt tokens take as long as one decode step.
 RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; reserve memory for this many.
 
 
@@ -119,6 +120,10 @@ class Scheduler:
         start = sequence.state.length
         ends = [mark for mark in task.marks if mark > start]
         stop = min(len(sequence.tokens), start + budget, *ends)
+        # A pass that needs no logits skips most of the last layer. For a long chunk, that saves
+        # more than giving the last token a step of its own costs.
+        if stop == len(sequence.tokens) and stop - start > STEP_IN_TOKENS * sequence.state.layers:
+            stop -= 1
         if task.job.media:
             stop = task.job.media.chunk_end(start, stop)
         chooses = stop == len(sequence.tokens) and not task.job.target
