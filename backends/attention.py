@@ -31,6 +31,15 @@ class _Causal(str):
     window: int | None
 
 
+def _stacked(rows: list[mx.array], length: int) -> mx.array:
+    """The rows as one batch, padded on the left. Each is copied once."""
+    _, heads, _, dim = rows[0].shape
+    batch = mx.zeros((len(rows), heads, length, dim), rows[0].dtype)
+    for index, row in enumerate(rows):
+        batch[index : index + 1, :, length - row.shape[2] :] = row
+    return batch
+
+
 class View:
     __slots__ = ("_batch", "_lanes", "_starts", "offset")
 
@@ -57,12 +66,7 @@ class View:
         if len(rows) == 1:
             return rows[0]
         keys, values = (
-            mx.concatenate(
-                [
-                    mx.pad(self._batch.ops.array(x), [(0, 0), (0, 0), (max(seen) - n, 0), (0, 0)])
-                    for x, n in zip(arrays, seen, strict=True)
-                ]
-            )
+            _stacked([self._batch.ops.array(x) for x in arrays], max(seen))
             for arrays in zip(*rows, strict=True)
         )
         return keys, values
@@ -80,7 +84,7 @@ class View:
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> Any:
-        window = window_size or self._lanes[0].window
+        window = self._window(window_size)
         if self._batch.handles and not return_array:
             marker = _Causal("causal")
             marker.window = window
@@ -94,7 +98,7 @@ class View:
     def attend(self, queries: mx.array, scale: float, mask: Any, sinks: Any) -> mx.array:
         batch, lanes = self._batch, self._lanes
         if mask is None or isinstance(mask, str):
-            window = getattr(mask, "window", None) or lanes[0].window
+            window = self._window(getattr(mask, "window", None))
             return batch.ops.attend(queries, lanes, batch.widths, scale, window, sinks)
         (lane,) = lanes  # A mask that the model made can describe only one sequence.
         seen = min(mask.shape[-1], lane.stop - lane.start)
@@ -102,6 +106,11 @@ class View:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=mask[..., -seen:], sinks=sinks
         )
+
+    def _window(self, asked: int | None) -> int | None:
+        """A mask may narrow the lanes' window, but what lies outside it may have been dropped."""
+        own = self._lanes[0].window
+        return min(asked, own) if asked and own else asked or own
 
     def _seen(self) -> list[int]:
         """How many positions each lane's new tokens attend to between them."""

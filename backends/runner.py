@@ -102,9 +102,14 @@ class Runner:
     def state_bytes(self, length: int) -> int:
         """About what a state of `length` positions takes."""
         total = self._sample.nbytes
-        for lane in self._sample.lanes:
-            held = min(length, lane.window + self.ops.prefill_chunk) if lane.window else length
-            total += held * sum(array.nbytes // array.shape[2] for array in lane.arrays)
+        growing = [(lane.window, lane.arrays) for lane in self._sample.lanes]
+        for cell in self._sample.cells:
+            if getattr(cell, "keys", None) is not None:
+                window = getattr(cell, "max_size", None) or getattr(cell, "chunk_size", None)
+                growing.append((window, [cell.keys, cell.values]))
+        for window, arrays in growing:
+            held = min(length, window + self.ops.prefill_chunk) if window else length
+            total += held * sum(array.nbytes // array.shape[2] for array in arrays)
         return total
 
     def forward(self, feeds: list[Feed]) -> list[Any]:
@@ -262,7 +267,9 @@ class Runner:
             logits, positions = probe()
             expected = self._expected[positions]
             # Rounding at 16 bits stays well under this; a wrong position or mask does not.
-            return bool(np.std(self._read(logits) - expected) <= 0.05 * np.std(expected))
+            if not np.std(self._read(logits) - expected) <= 0.05 * np.std(expected):
+                raise ValueError("the logits differ")
+            return True
         except Exception as error:  # A model may object to a shortcut in any way.
             log.debug(f"{probe.__name__} failed in {self._mode}: {error!r}")
             return False
@@ -270,4 +277,6 @@ class Runner:
     @staticmethod
     def _read(logits: list[Any]) -> Any:
         # Some models bar tokens with infinite logits.
-        return np.nan_to_num(np.concatenate([np.array(x) for x in logits]), neginf=0)
+        rows = np.nan_to_num(np.concatenate([np.array(x) for x in logits]), neginf=0)
+        # Most of the rounding at 16 bits shifts a whole row, which changes no probability.
+        return rows - rows.mean(axis=-1, keepdims=True)

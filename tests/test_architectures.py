@@ -86,6 +86,7 @@ FAMILIES = {
         "rope_scaling": {"type": "longrope", "short_factor": [1, 1], "long_factor": [2, 3]},
     },
     "cohere2": {"head_dim": 8},
+    "plamo3": {},  # Its mask is wider than its cache, so stock depends on how a text is cut.
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT | {"index_head_dim": 16, "index_n_heads": 16, "index_topk": 24},
     "glm4_moe_lite": LATENT,
@@ -130,9 +131,10 @@ OTHER = TOKENS[::-1][:60]
 def stock(name):
     """The logits of TOKENS and of OTHER."""
     model, results = build(name, **SMALL | FAMILIES[name]), []
+    step = 1 if name == "plamo3" else 50
     for tokens in (TOKENS, OTHER):
         own = make_prompt_cache(model)
-        pieces = [mx.array([tokens[at : at + 50]]) for at in range(0, len(tokens), 50)]
+        pieces = [mx.array([tokens[at : at + step]]) for at in range(0, len(tokens), step)]
         results.append(np.concatenate([np.array(model(x, cache=own)[0]) for x in pieces]))
     return results
 
@@ -298,3 +300,19 @@ def test_a_steady_batch_does_not_copy_its_recurrent_state(monkeypatch):
         together(*((reader, 1) for reader in order))
     monkeypatch.delattr(mx, "concatenate")
     assert runner._merge((c.state.cells[0], a.state.cells[0])).batch_size == 2
+
+
+def test_rounding_that_shifts_whole_rows_does_not_keep_a_model_from_batching(monkeypatch):
+    model = build("qwen2", **SMALL)
+    plain = type(model).__call__
+    monkeypatch.setattr(type(model), "__call__", lambda m, x, cache: plain(m, x, cache) + x.size)
+    runner = Runner(TextBackend(model), Ops())
+    runner.forward([Feed(runner.new_state(), [1], 1) for _ in range(2)])
+    assert runner._batches
+
+
+def test_the_estimate_of_a_state_counts_keys_that_the_model_keeps_itself():
+    changes = nested(**FAMILIES["llama4"]["text_config"] | {"attention_chunk_size": 8192})
+    runner = Runner(TextBackend(build("llama4", **changes)), Ops())
+    runner.forward([Feed(state := runner.new_state(), TOKENS * 2, 0)])
+    assert 0.9 < runner.state_bytes(600) / state.nbytes < 1.5
