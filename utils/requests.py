@@ -1,4 +1,4 @@
-"""What hosts send. protocol.md is the reference; the Node client's types are generated from here."""
+"""What hosts send. protocol.md describes it; the Node client's types are generated from it."""
 
 from typing import Annotated, Any, Literal
 
