@@ -100,16 +100,21 @@ def test_an_ending_inside_an_accepted_draft_leaves_a_true_cache(driver, tiny, ki
     host = driver(tiny(kind), *path, "--drafter", tiny(kind), "--draft-block-size", 8)
     prompt = next(prompts)
     full = plain.generate(prompt, max_tokens=40, speculate=False).text
-    options = {
-        "max_tokens": {"max_tokens": 22},
-        "stop": {"max_tokens": 40, "stop": full[19:23]},
-        "eos": {
-            "max_tokens": 400,
-            "logit_bias": {tiny_models.EOS_ID: 14},
-            "temperature": 1,
-            "seed": 1,
-        },
-    }[ending]
+    options = (
+        {"max_tokens": 22} if ending == "max_tokens" else {"max_tokens": 40, "stop": full[19:23]}
+    )
+    if ending == "eos":
+        biased = (
+            {
+                "max_tokens": 40,
+                "logit_bias": {tiny_models.EOS_ID: bias},
+                "temperature": 1,
+                "seed": n,
+            }
+            for n in range(20)
+            for bias in range(6, 16, 2)
+        )
+        options = next(x for x in biased if 12 < plain.generate(prompt, **x).generation_tokens < 40)
     answer = host.generate(prompt, **options)
     expected = plain.generate(prompt, speculate=False, **options)
     assert (answer.text, answer.finish_reason) == (expected.text, expected.finish_reason)
