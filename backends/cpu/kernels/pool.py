@@ -174,12 +174,19 @@ def _start() -> tuple[Callable[[bytes, int], None], int]:
 
 
 _turn = threading.Lock()
+_last_run = time.monotonic()
 
 
 def run(commands: bytes) -> None:
+    global _last_run
     with _turn:
         call, state = _start()
         call(commands + b"\0\0\0\0\0\0\0\0", state)
+        _last_run = time.monotonic()
+
+
+def idle_seconds() -> float:
+    return 0.0 if _turn.locked() else time.monotonic() - _last_run
 
 
 def split(rows: int, cost: int) -> tuple[int, int]:
