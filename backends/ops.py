@@ -93,6 +93,7 @@ class Ops:
     xp: Any = mx  # The array library that samples from logits.
     lazy = True  # Whether building the next step can overlap with evaluating this one.
     prefill_chunk = 2048
+    all_logits_up_to = 0  # A pass of so few tokens computes all their logits, read or not.
     shared_chunk = 256  # The prefill chunk while other replies are streaming.
 
     def replay(self, work: Pass, model: Model) -> Any:

@@ -63,6 +63,7 @@ class Runner:
         self._backend = backend
         self._template = backend.make_cache()
         self._bits: int | None = None
+        self._all_logits_up_to = 0  # The probes are short, and must try picking.
         self._use(_STOCK)
         self._head: Head | None = None
         # Cut as the probe cuts it: at 16 bits, other cuts round differently and pick other experts.
@@ -75,6 +76,7 @@ class Runner:
                 break
         else:
             self._use(_STOCK)
+        self._all_logits_up_to = ops.all_logits_up_to
         self._batches: bool | None = None  # Probed when it first matters.
         if kv_bits and not any(self._is_lane):
             message = "--kv-bits needs attention layers with plain keys and values"
@@ -159,6 +161,10 @@ class Runner:
             for at in range(end - feed.outputs, end)
         ]
 
+        asked = wanted
+        if wanted and sum(widths) <= self._all_logits_up_to:
+            wanted = list(range(sum(widths)))
+
         media = feeds[0].media if feeds[0].holds_image else None
         handles = self._mode.handles and not (media and media.bidirectional)
 
@@ -181,6 +187,8 @@ class Runner:
             after = [start + tokens.shape[1] for start in starts]
             offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
             logits = model(tokens, *offsets)
+        if len(asked) < len(wanted):
+            logits = logits[asked]
         for state, width in zip(states, widths, strict=True):
             state.length += width
         self.computed_tokens += sum(widths)

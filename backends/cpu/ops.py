@@ -45,6 +45,7 @@ class CpuOps(Ops):
     lazy = False
     prefill_chunk = 256
     shared_chunk = 64
+    all_logits_up_to = 16  # That costs little, and leaves one shape to record for each size.
 
     def __init__(self, narrow: bool) -> None:
         """With `narrow`, keys and values are kept as float16."""
