@@ -131,8 +131,7 @@ class Ops:
             return
         start = max(lane.start, lane.first_seen(min(lane.kept, lane.stop)))
         needed = lane.stop + count - start
-        spare = needed // 4 if lane.arrays else 0  # A first token waits for a first allocation.
-        capacity = (needed + spare + GROWTH) // GROWTH * GROWTH
+        capacity = (needed + needed // 4 + GROWTH) // GROWTH * GROWTH
         grown = [self.allocate(array, capacity) for array in like]
         if lane.stop > start:
             for target, source in zip(grown, lane.arrays, strict=True):
