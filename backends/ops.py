@@ -6,7 +6,7 @@ dim]; read batch first, their tokens belong to the lanes in order, `widths[i]` o
 A batch is either one row per lane or, where widths differ, one row per token.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -24,14 +24,15 @@ class Pass(NamedTuple):
     """All that differs between two forward passes of a model with nothing but attention."""
 
     tokens: list[int]
-    starts: list[int]  # The position of each row's first token.
+    positions: list[int]
     widths: list[int]
     lanes: Sequence[Sequence[Lane]]  # By layer, then by sequence.
     wanted: list[int]  # The tokens whose logits are read.
+    mode: Hashable  # The runner's choice of shortcuts.
 
 
-# Gives the wanted logits from tokens, and each row's position before and after them.
-Model = Callable[[Any, Any, Any], Any]
+# Gives logits from tokens, each row's position before and after them, widths, and those wanted.
+Model = Callable[[Any, Any, Any, list[int], list[int]], Any]
 
 
 def causal_mask(width: int, seen: int, window: int | None, as_array: bool = False) -> Any:
@@ -93,7 +94,6 @@ class Ops:
     xp: Any = mx  # The array library that samples from logits.
     lazy = True  # Whether building the next step can overlap with evaluating this one.
     prefill_chunk = 2048
-    all_logits_up_to = 0  # A pass of so few tokens computes all their logits, read or not.
     shared_chunk = 256  # The prefill chunk while other replies are streaming.
 
     def replay(self, work: Pass, model: Model) -> Any:

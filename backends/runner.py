@@ -63,7 +63,6 @@ class Runner:
         self._backend = backend
         self._template = backend.make_cache()
         self._bits: int | None = None
-        self._all_logits_up_to = 0  # The probes are short, and must try picking.
         self._use(_STOCK)
         self._head: Head | None = None
         # Cut as the probe cuts it: at 16 bits, other cuts round differently and pick other experts.
@@ -76,7 +75,6 @@ class Runner:
                 break
         else:
             self._use(_STOCK)
-        self._all_logits_up_to = ops.all_logits_up_to
         self._batches: bool | None = None  # Probed when it first matters.
         if kv_bits and not any(self._is_lane):
             message = "--kv-bits needs attention layers with plain keys and values"
@@ -151,8 +149,9 @@ class Runner:
         ops, states = self.ops, [feed.state for feed in feeds]
         widths = [len(feed.tokens) for feed in feeds]
         starts = [state.length for state in states]
+        positions = [at for a, n in zip(starts, widths, strict=True) for at in range(a, a + n)]
         if self._packs and len(feeds) > 1:
-            starts = [at for a, n in zip(starts, widths, strict=True) for at in range(a, a + n)]
+            starts = positions
         lanes = list(zip(*(state.lanes for state in states), strict=True))
         cells = [self._merge(own) for own in zip(*(s.cells for s in states), strict=True)]
         wanted = [
@@ -160,15 +159,12 @@ class Runner:
             for feed, end in zip(feeds, accumulate(widths), strict=True)
             for at in range(end - feed.outputs, end)
         ]
-
-        asked = wanted
-        if wanted and sum(widths) <= self._all_logits_up_to:
-            wanted = list(range(sum(widths)))
-
         media = feeds[0].media if feeds[0].holds_image else None
         handles = self._mode.handles and not (media and media.bidirectional)
 
-        def model(tokens: mx.array, before: int | mx.array, after: int | mx.array) -> Any:
+        def model(
+            tokens: Any, before: Any, after: Any, widths: list[int], wanted: list[int]
+        ) -> Any:
             batch = Batch(ops, widths, before, after, handles)
             views, each_cell = (View(batch, list(own)) for own in lanes), iter(cells)
             leaves = (next(views if is_lane else each_cell) for is_lane in self._is_lane)
@@ -179,16 +175,14 @@ class Runner:
         if isinstance(feeds[0].tokens, list):
             ids: Any = [token for feed in feeds for token in feed.tokens]
             if self._packs and not (media or self._backend.takes_positions):
-                logits = ops.replay(Pass(ids, starts, widths, lanes, wanted), model)
+                logits = ops.replay(Pass(ids, positions, widths, lanes, wanted, self._mode), model)
         else:
             ids = mx.concatenate([mx.array(feed.tokens) for feed in feeds])
         if logits is None:
             tokens = mx.asarray(ids, mx.int32).reshape(len(starts), -1)
             after = [start + tokens.shape[1] for start in starts]
             offsets = [x[0] if len(x) == 1 else mx.array(x, mx.int32) for x in (starts, after)]
-            logits = model(tokens, *offsets)
-        if len(asked) < len(wanted):
-            logits = logits[asked]
+            logits = model(tokens, offsets[0], offsets[1], widths, wanted)
         for state, width in zip(states, widths, strict=True):
             state.length += width
         self.computed_tokens += sum(widths)

@@ -157,15 +157,29 @@ def test_quantised_keys_are_read_as_mlx_reads_them(bits, bound):
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_a_repeated_step_runs_no_model_code(name, monkeypatch):
+def test_after_the_start_no_size_of_pass_runs_model_code(name, monkeypatch):
     model = build(name)
     runner = start(model)
-    state = runner.new_state()
-    runner.forward([Feed(state, TOKENS[:-1], 0)])
     monkeypatch.setattr(type(model), "__call__", None)
-    (got,) = runner.forward([Feed(state, TOKENS[-1:], 1)])
+    got = in_pieces(runner, TOKENS, [19, 20, 27])
     monkeypatch.undo()
-    assert error(got, stock_logits(build(name))[-1:]) < 1e-4
+    assert error(got, stock_logits(build(name))) < 1e-4
+
+
+def test_a_model_that_puts_its_tokens_on_an_inner_axis_is_not_replayed(monkeypatch):
+    model = build("llama")
+    kind = type(model.layers[0].mlp)
+    plain = kind.__call__
+
+    def by_halves(self, x):
+        halves = x.reshape(-1, 2, 32).swapaxes(0, 1) * 1.0
+        return plain(self, halves.swapaxes(0, 1).reshape(x.shape))
+
+    expected = stock_logits(build("llama"))
+    monkeypatch.setattr(kind, "__call__", by_halves)
+    runner = start(model)
+    assert runner.resumes_anywhere
+    assert error(in_pieces(runner, TOKENS, [19, 20, 27]), expected) < 1e-4
 
 
 def test_a_model_that_branches_on_position_is_not_replayed(monkeypatch):

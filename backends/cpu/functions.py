@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mlx_driver.backends.cpu.kernels import attention, pool, rowwise
 from mlx_driver.backends.cpu.kernels.formats import Format
-from mlx_driver.backends.cpu.recording import Integers, launch
+from mlx_driver.backends.cpu.recording import Integers, launch, needs_values
 from mlx_driver.backends.cpu.tensor import (
     HELD,
     Held,
@@ -41,13 +41,12 @@ def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
         if given is not None and (factor is None or factor.host.shape != shape[-1:]):
             return None
         factors.append(None if factor is None else dense(factor))
-    x, stride, count = rows(x)
+    x, stride = rows(x)
     y = empty(shape)
-    tasks, each = pool.split(count, shape[-1])
     variant = centred, weight is not None, bias is not None
     addresses = [0 if factor is None else factor.pointer for factor in factors]
-    arguments = x.pointer, stride, *addresses, eps, y.pointer, count, shape[-1], each
-    launch(rowwise.normalize(variant, tasks, *arguments))
+    arguments = x.pointer, stride, *addresses, eps, y.pointer, shape[-1]
+    launch(pool.by_rows(rowwise.normalize, variant, shape[-1], *arguments), shape[:-1])
     return y
 
 
@@ -108,14 +107,14 @@ def rope(
         offsets = offset.host if type(offset) is Integers else np.array(offset, np.int32).ravel()
         offset = 0
     x, y = by_head(x), empty(x.host.shape)
-    tasks, each = pool.split(batch * length, heads * dim)
-    command = rowwise.rotate(
+    commands = pool.by_rows(
+        rowwise.rotate,
         (dim, dims, bool(traditional)),
-        tasks,
+        heads * dim,
         *(x.pointer, *x.host.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
-        *(offset, scale, y.pointer, heads, length, batch * length, each),
+        *(offset, scale, y.pointer, heads, length),
     )
-    launch(command, table, offsets)
+    launch(commands, (batch, length), table, offsets)
     return y
 
 
@@ -141,6 +140,7 @@ def scaled_dot_product_attention(
         return None
     if max(key_dim, dim) > attention.MAX_DIM or (causal and width > seen):
         return None
+    needs_values("attention that the model does by itself")
     plain = Format("float32", 32)
     over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0)
     q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
@@ -149,7 +149,7 @@ def scaled_dot_product_attention(
         q_at, k_at, v_at, y_at = (x.pointer + row * x.host.strides[0] for x in (q, k, v, y))
         stored = k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
         queries = q_at, *q.host.strides[1:3]
-        launch(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
+        pool.run(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
     return y.transpose(0, 2, 1, 3)
 
 

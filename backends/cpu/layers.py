@@ -83,9 +83,10 @@ def _linear(layer: nn.Module, given: mx.array) -> Any:
     matrix = _matrix(layer)
     if matrix is None or not _fits(matrix, given) or (x := adopt(given)) is None:
         return None
-    x, stride, tokens = rows(x)
+    x, stride = rows(x)
     y = empty((*x.host.shape[:-1], matrix.rows))
-    launch(matrix.times(x.pointer, stride, tokens, y.pointer), layer.__dict__["_cpu"])
+    commands = functools.partial(matrix.times, x.pointer, stride, y.pointer)
+    launch(commands, x.host.shape[:-1], layer.__dict__["_cpu"])
     return y
 
 
@@ -108,7 +109,7 @@ def _embedding(layer: nn.Module, tokens: Any) -> Any:
     if ids.dtype != np.int32 or not ids.flags.c_contiguous:
         ids = np.ascontiguousarray(ids.astype(np.int64).clip(-(2**31), 2**31 - 1), np.int32)
     y = empty((*tokens.shape, matrix.depth))
-    launch(matrix.take(address(ids), ids.size, y.pointer), layer.__dict__["_cpu"], ids)
+    launch(matrix.take(address(ids), y.pointer), ids.shape, layer.__dict__["_cpu"], ids)
     return y
 
 
@@ -143,7 +144,7 @@ def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool =
     for expert, tokens in enumerate(np.bincount(chosen.astype(np.int64)).tolist()):
         if tokens:
             at, to = address(inputs) + done * stride, address(outputs) + done * rows * 4
-            commands.append(matrix.part(expert * rows, rows).times(at, stride, tokens, to))
+            commands.append(matrix.part(expert * rows, rows).times(at, stride, to, tokens))
             done += tokens
     pool.run(b"".join(commands))
     y = empty((*shape, 1, rows))

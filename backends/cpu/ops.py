@@ -45,7 +45,6 @@ class CpuOps(Ops):
     lazy = False
     prefill_chunk = 256
     shared_chunk = 64
-    all_logits_up_to = 16  # That costs little, and leaves one shape to record for each size.
 
     def __init__(self, narrow: bool) -> None:
         """With `narrow`, keys and values are kept as float16."""
@@ -72,7 +71,7 @@ class CpuOps(Ops):
         ids = recording.wanted.host if recording else np.array(tokens, np.int32)
         y: Tensor = empty((1, len(ids), dim))
         states = Matrix(Format("float32", 32), x.size // dim, dim, source.pointer, 0, 0, 0)
-        launch(states.take(address(ids), len(ids), y.pointer))
+        launch(states.take(address(ids), y.pointer), ids.shape)
         return y
 
     def allocate(self, like: mx.array, capacity: int) -> mx.array:

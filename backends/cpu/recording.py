@@ -3,6 +3,9 @@
 While recording, a model's inputs and activations are opaque: they are not MLX arrays and show no
 values. A pass that completes therefore depends on tokens and positions through kernels alone, and
 any real array in it is a constant. A pass that needs more raises, and runs the ordinary way.
+
+Each token is a row of the recorded pass, and every operation has its tokens outermost. So doing
+only the first rows of each operation gives a smaller pass, and one recording serves every size.
 """
 
 import ctypes
@@ -12,7 +15,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +23,10 @@ from numpy.typing import NDArray
 
 from mlx_driver.backends.cache.lane import Lane
 from mlx_driver.backends.cpu.kernels import pool
+
+# The size of the recorded pass. They are primes, so an axis shows which of the two it counts.
+# Larger passes gain little, and their memory would stay taken.
+TOKENS, LOGITS = 509, 67
 
 # Makes the commands that depend on where sequences keep their keys, given lanes and widths.
 Plan = Callable[[Sequence[Lane], Sequence[int]], bytes]
@@ -95,11 +102,17 @@ class Arena:
         return view, ctypes.addressof(ctypes.c_char.from_buffer(block))
 
 
+class Operation(NamedTuple):
+    commands: pool.Commands
+    rows: int
+    unit: int  # TOKENS or LOGITS if the rows grow with that count, else 1.
+
+
 class Recording:
     def __init__(self, arena: Arena, wanted: Integers) -> None:
         self.arena = arena
         self.wanted = wanted  # The tokens whose logits are read.
-        self.steps: list[bytes | tuple[Plan, Lane]] = []
+        self.steps: list[Operation | tuple[Plan, Lane]] = []
         self.constants: list[Any] = []  # Owners of the other memory that the commands read.
 
 
@@ -110,13 +123,17 @@ class _Active(threading.local):
 active = _Active()
 
 
-def launch(commands: bytes, *owners: Any) -> None:
-    """Run or record commands. `owners` hold memory that they read, besides Tensors'."""
+def launch(commands: pool.Commands, axes: tuple[int, ...], *owners: Any) -> None:
+    """Run or record the rows that `axes` span. `owners` hold what is read, besides Tensors."""
+    rows = math.prod(axes)
     if (recording := active.recording) is None:
-        pool.run(commands)
-    else:
-        recording.steps.append(commands)
-        recording.constants += owners
+        pool.run(commands(rows))
+        return
+    unit = next((unit for unit in (TOKENS, LOGITS) if rows % unit == 0), 1)
+    if next((size for size in axes if size > 1), 1) % unit:
+        raise Unrecordable("the model mixes its tokens with another axis")
+    recording.steps.append(Operation(commands, rows, unit))
+    recording.constants += owners
 
 
 def launch_on(lanes: Sequence[Lane], widths: Sequence[int], plan: Plan) -> None:

@@ -3,88 +3,91 @@
 In a decode step the model's own Python takes longer than its arithmetic.
 """
 
-from collections import OrderedDict
-from itertools import groupby
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from mlx_driver.backends.cpu.kernels import pool
-from mlx_driver.backends.cpu.recording import Arena, Integers, Plan, Recording, active
+from mlx_driver.backends.cpu.recording import (
+    LOGITS,
+    TOKENS,
+    Arena,
+    Integers,
+    Operation,
+    Plan,
+    Recording,
+    active,
+)
 from mlx_driver.backends.ops import Model, Pass
 from mlx_driver.utils import log
 
-PROGRAMS = 128
-MAX_TOKENS, MAX_LOGITS = 512, 64  # Larger passes gain little, and their memory would stay taken.
+KEPT_SIZES = 64
+
+
+def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
+    counts = {TOKENS: tokens, LOGITS: logits, 1: 1}
+    return b"".join(make(rows // unit * counts[unit]) for make, rows, unit in operations)
 
 
 class Program:
-    """One shape of pass."""
+    """Runs of operations, each but the last followed by one that uses the sequences' lanes."""
 
     def __init__(self, arena: Arena, work: Pass, model: Model) -> None:
-        rows = len(work.starts)
-        self._tokens = Integers(rows, len(work.tokens) // rows)
-        self._before, self._after = Integers(rows), Integers(rows)
-        self._wanted = Integers(len(work.wanted) or 1)
+        self._tokens = Integers(TOKENS, 1)
+        self._before, self._after = Integers(TOKENS), Integers(TOKENS)
+        self._wanted = Integers(LOGITS)
         recording = active.recording = Recording(arena, self._wanted)
         try:
-            logits = model(self._tokens, self._before, self._after)
+            self._logits = model(self._tokens, self._before, self._after, [TOKENS], [0] * LOGITS)
         finally:
             active.recording = None
-        # A view that does not keep the block from other recordings.
-        self._logits = np.ndarray(logits.shape, np.float32, *_placed(logits))
         self._constants = recording.constants
         layers = {id(lanes[0]): index for index, lanes in enumerate(work.lanes)}
-        self._steps: list[tuple[bytes, Plan, int]] = []
-        self._rest = b""
-        for fixed, group in groupby(recording.steps, lambda step: type(step) is bytes):
-            steps: list[Any] = list(group)
-            if fixed:
-                self._rest = b"".join(steps)
-                continue
-            for plan, lane in steps:
-                self._steps.append((self._rest, plan, layers[id(lane)]))
-                self._rest = b""
+        self._plans: list[tuple[Plan, int]] = []
+        runs: list[list[Operation]] = [[]]
+        for step in recording.steps:
+            if isinstance(step, Operation):
+                runs[-1].append(step)
+            else:
+                self._plans.append((step[0], layers[id(step[1])]))
+                runs.append([])
+        self._last = runs.pop()
+        self._sized = lru_cache(KEPT_SIZES)(
+            lambda tokens: [_commands(run, tokens, LOGITS) for run in runs]
+        )
 
     def run(self, work: Pass) -> Any:
-        self._tokens.host.ravel()[:] = work.tokens
-        self._before.host[:] = work.starts
-        np.add(self._before.host, self._tokens.shape[1], out=self._after.host)
-        self._wanted.host[:] = work.wanted or 0
+        tokens, logits = len(work.tokens), len(work.wanted)
+        self._tokens.host[:tokens, 0] = work.tokens
+        self._before.host[:tokens] = work.positions
+        np.add(self._before.host, 1, out=self._after.host)
+        self._wanted.host[:logits] = work.wanted
         commands: list[bytes] = []
-        for fixed, plan, layer in self._steps:
+        for fixed, (plan, layer) in zip(self._sized(tokens), self._plans, strict=True):
             commands += fixed, plan(work.lanes[layer], work.widths)
-        # With no logits to give, nothing after the last attention matters.
-        pool.run(b"".join([*commands, self._rest] if work.wanted else commands))
-        return self._logits.copy()
-
-
-def _placed(view: Any) -> tuple[Any, int]:
-    """The arena block under a view, and its offset there."""
-    root = view.base
-    return root.base, view.ctypes.data - root.ctypes.data
+        if logits:  # With none to give, nothing after the last attention matters.
+            commands.append(_commands(self._last, tokens, logits))
+        pool.run(b"".join(commands))
+        return self._logits[:logits].copy()
 
 
 class Replayer:
     def __init__(self) -> None:
         self._arena = Arena()
-        self._programs: OrderedDict[tuple[int, ...], Program] = OrderedDict()
+        self._programs: dict[Hashable, Program] = {}
         self._possible = True
 
     def run(self, work: Pass, model: Model) -> Any:
-        if not self._possible or len(work.tokens) > MAX_TOKENS or len(work.wanted) > MAX_LOGITS:
+        if not self._possible or len(work.tokens) > TOKENS or len(work.wanted) > LOGITS:
             return None
-        # A recording's kernels are bound to the lanes' format.
-        key = len(work.starts), len(work.tokens), len(work.wanted) or 1, work.lanes[0][0].bits or 0
-        program = self._programs.pop(key, None)
-        if program is None:
+        key = work.mode, work.lanes[0][0].bits  # A recording's kernels are bound to that format.
+        if key not in self._programs:
             try:
-                program = Program(self._arena, work, model)
+                self._programs[key] = Program(self._arena, work, model)
             except Exception as error:  # A model may object to opaque arrays in any way.
                 log.debug(f"this model's passes cannot be recorded: {error!r}")
                 self._possible = False
                 return None
-        self._programs[key] = program
-        if len(self._programs) > PROGRAMS:
-            self._programs.popitem(last=False)
-        return program.run(work)
+        return self._programs[key].run(work)

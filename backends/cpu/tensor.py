@@ -207,7 +207,9 @@ def adopt(x: Any) -> Held | None:
 
 
 def _copy(target: NDArray[np.float32], source: NDArray[np.float32]) -> None:
-    if source.ndim > 3 and (source.size > 4096 * len(source) or active.recording is not None):
+    ones = tuple(axis for axis, size in enumerate(source.shape[:-1]) if size == 1)
+    target, source = target.squeeze(ones), source.squeeze(ones)
+    if source.ndim > 3 and source.size > 4096 * len(source) and active.recording is None:
         for pair in zip(target, source, strict=True):
             _copy(*pair)
         return
@@ -217,9 +219,8 @@ def _copy(target: NDArray[np.float32], source: NDArray[np.float32]) -> None:
         return
     x, y = (view[(None,) * (3 - view.ndim)] for view in (source, target))
     outer, inner, width = x.shape
-    tasks, each = pool.split(outer * inner, width)
     places = (n for view in (x, y) for n in (view.ctypes.data, *view.strides[:2]))
-    launch(rowwise.copy((), tasks, *places, outer * inner, inner, width, each))
+    launch(pool.by_rows(rowwise.copy, (), width, *places, inner, width), (outer, inner))
 
 
 def _copied(x: Held) -> Any:
@@ -234,14 +235,13 @@ def dense(x: Held) -> Any:
     return x if x.host.flags.c_contiguous else _copied(x)
 
 
-def rows(x: Held) -> tuple[Held, int, int]:
-    """The same values as evenly spaced dense rows, with their stride and their count."""
+def rows(x: Held) -> tuple[Held, int]:
+    """The same values as evenly spaced dense rows, with their stride."""
     view = x.host
-    count = view.size // view.shape[-1]
     if view.flags.c_contiguous:
-        return x, view.shape[-1] * 4, count
-    if view.strides[-1] == 4 and (flat := _reshaped(view, (count, -1))) is not None:
-        return x, flat.strides[0], count
+        return x, view.shape[-1] * 4
+    if view.strides[-1] == 4 and (flat := _reshaped(view, (-1, view.shape[-1]))) is not None:
+        return x, flat.strides[0]
     return rows(_copied(x))
 
 
@@ -260,15 +260,14 @@ def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
             return None
         operand = "one" if b.size == 1 else "rows"
         if b.size > 1:
-            b, b_stride, _ = rows(b)
+            b, b_stride = rows(b)
         b_at, b_stride = b.pointer, b_stride if same else 0
     else:
         return None
-    a, stride, count = rows(a)
+    a, stride = rows(a)
     y = empty(shape)
-    tasks, each = pool.split(count, shape[-1])
-    arguments = a.pointer, stride, b_at, b_stride, number, y.pointer, count, shape[-1], each
-    launch(rowwise.elementwise((formula, operand), tasks, *arguments))
+    arguments = a.pointer, stride, b_at, b_stride, number, y.pointer, shape[-1]
+    launch(pool.by_rows(rowwise.elementwise, (formula, operand), shape[-1], *arguments), shape[:-1])
     return y
 
 

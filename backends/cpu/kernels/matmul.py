@@ -31,9 +31,9 @@ def pack(
     x: Value,
     stride: Value,
     packed: Value,
-    tokens: Value,
     depth: Value,
     padded: Value,
+    tokens: Value,
     each: Value,
 ) -> None:
     """Lay tokens out as a tile reads them: [tile][step][token][the two vectors of a step].
@@ -150,7 +150,7 @@ def multiply(
                         sweep(row, start, token, tile, fresh=False)
 
 
-@kernel("ppppiiipi")
+@kernel("ppppiipii")
 def gather(
     c: Code,
     form: Format,
@@ -158,10 +158,10 @@ def gather(
     scales: Value,
     biases: Value,
     ids: Value,
-    count: Value,
     rows: Value,
     depth: Value,
     y: Value,
+    count: Value,
     each: Value,
 ) -> None:
     """Decode the rows that int32 `ids` name. Negative ids count from the end; others give zeros."""
@@ -199,11 +199,11 @@ class Matrix(NamedTuple):
         addresses = weights, self.scales + groups, self.biases + groups, self.bias + first * 4
         return Matrix(form, rows, self.depth, *addresses)
 
-    def take(self, ids: int, count: int, y: int) -> bytes:
-        tasks, each = pool.split(count, self.depth)
-        return gather((self.form,), tasks, *self[3:6], ids, count, self.rows, self.depth, y, each)
+    def take(self, ids: int, y: int) -> pool.Commands:
+        arguments = *self[3:6], ids, self.rows, self.depth, y
+        return pool.by_rows(gather, (self.form,), self.depth, *arguments)
 
-    def times(self, x: int, stride: int, tokens: int, y: int) -> bytes:
+    def times(self, x: int, stride: int, y: int, tokens: int) -> bytes:
         """Commands for `tokens` rows of x, `stride` bytes apart, and a contiguous y."""
         form, rows, depth = self[:3]
         tile, step = _tile(target()), 2 * target().lanes
@@ -211,12 +211,12 @@ class Matrix(NamedTuple):
         slab = pool.WORKSPACE // (4 * padded)
         if tokens > slab:
             return b"".join(
-                self.times(x + at * stride, stride, min(slab, tokens - at), y + at * rows * 4)
+                self.times(x + at * stride, stride, y + at * rows * 4, min(slab, tokens - at))
                 for at in range(0, tokens, slab)
             )
         space = pool.workspace()
-        tasks, each = pool.split(tokens, depth)
-        commands = pack((form.paired,), tasks, x, stride, space, tokens, depth, padded, each)
+        packing = pool.by_rows(pack, (form.paired,), depth, x, stride, space, depth, padded)
+        commands = packing(tokens)
         block = -(-depth // (64 * -(-depth // DEPTH))) * 64
         down = -(-tokens // TOKENS)
         task_tokens = -(-tokens // (down * tile)) * tile

@@ -14,9 +14,10 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from mlx_driver.backends.cpu.kernels.ir import Code, Value, Variable
-from mlx_driver.backends.cpu.kernels.jit import HEADER, kernel, target
+from mlx_driver.backends.cpu.kernels.jit import HEADER, Kernel, kernel, target
 
 # Offsets in the shared state, a cache line or two apart. A share is `end << 32 | next task`.
 THREADS, EPOCH, COMMAND, UNFINISHED, SLEEPERS, SEMAPHORE, SHARES = 0, 128, 136, 256, 384, 512, 640
@@ -24,6 +25,8 @@ SHARE = 128
 # A waiting thread spins for so many nanoseconds, then offers its core to others, then sleeps.
 SPIN, SLEEP = 20_000, 400_000
 WORKSPACE = 16 << 20
+
+Commands = Callable[[int], bytes]  # Those that do so many of an operation's first rows.
 
 
 def thread_count() -> int:
@@ -189,7 +192,10 @@ def idle_seconds() -> float:
     return 0.0 if _turn.locked() else time.monotonic() - _last_run
 
 
-def split(rows: int, cost: int) -> tuple[int, int]:
-    """Tasks, and rows in each, for rows of `cost` elements: small work stays on one thread."""
+def by_rows(body: Kernel, variant: tuple[Any, ...], cost: int, *arguments: float) -> Commands:
+    """For a kernel whose last arguments are its rows, and how many of them make a task.
+
+    A row has `cost` elements, and small work stays on one thread.
+    """
     each = max(16384 // max(cost, 1), 1)
-    return -(-rows // each), each
+    return lambda rows: body(variant, -(-rows // each), *arguments, rows, each)

@@ -70,8 +70,8 @@ def elementwise(
     b_stride: Value,
     number: Value,
     y: Value,
-    rows: Value,
     width: Value,
+    rows: Value,
     each: Value,
 ) -> None:
     """The second operand is "rows" at `b`, "one" float at `b` for each row, or the "number"."""
@@ -98,8 +98,8 @@ def normalize(
     bias: Value,
     epsilon: Value,
     y: Value,
-    rows: Value,
     width: Value,
+    rows: Value,
     each: Value,
 ) -> None:
     """Layer norm if `centred`, else RMS norm."""
@@ -196,9 +196,9 @@ def copy(
     y: Value,
     y_outer: Value,
     y_inner: Value,
-    rows: Value,
     inner: Value,
     width: Value,
+    rows: Value,
     each: Value,
 ) -> None:
     """Copy [rows / inner, inner, width] elements, between any strides of the first two axes."""
