@@ -12,11 +12,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from mlx_lm.models import gated_delta, ssm
 
 pytest.importorskip("llvmlite")
 
 from mlx_driver.backends.cpu import accelerate
-from mlx_driver.backends.cpu.kernels import attention, jit, keep, matmul, pool, rowwise
+from mlx_driver.backends.cpu.kernels import attention, jit, keep, matmul, pool, recurrent, rowwise
 from mlx_driver.backends.cpu.kernels.formats import Format
 from mlx_driver.backends.cpu.kernels.ir import Target
 from mlx_driver.backends.cpu.tensor import Tensor, adopt
@@ -103,6 +104,39 @@ def test_replaced_and_transposed_weights_are_followed():
 def test_patch_convolution():
     layer, stock = pair(nn.Conv2d(3, 10, 4, stride=4))
     check(layer(normal(2, 13, 9, 3)), stock(normal(2, 13, 9, 3)))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("taps, length, bias", [(4, 4, False), (3, 700, True)])
+def test_depthwise_convolution(dtype, taps, length, bias):
+    layer = nn.Conv1d(48, 48, taps, groups=48, bias=bias)
+    if bias:
+        layer.bias = normal(48)
+    layer.set_dtype(dtype)
+    layer, stock = pair(layer)
+    check(layer(normal(2, length, 48)), stock(normal(2, length, 48)))
+
+
+@pytest.mark.parametrize("decays", [(2, 9, 6), (2, 9, 6, 32)], ids=["by head", "by key"])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_gated_delta_scan(decays, resumed):
+    q, k = normal(2, 2, 9, 3, 32) / 6
+    rest = normal(2, 9, 6, 8), mx.sigmoid(normal(*decays)), mx.sigmoid(-normal(2, 9, 6))
+    rest += (normal(2, 6, 8, 32) if resumed else None, None)
+    got, expected = (gated_delta.gated_delta_ops(x, k, *rest) for x in (adopt(q), q))
+    assert type(expected[0]) is mx.array
+    for part in (0, 1):
+        check(got[part], expected[part])
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_state_space_scan(resumed):
+    x, (rates, skip, bias), (k, q) = normal(2, 9, 6, 8), normal(3, 6), normal(2, 2, 9, 3, 16)
+    state = normal(2, 6, 8, 16) if resumed else None
+    rest = rates, k, q, skip, normal(2, 9, 6), bias, state, (0.01, 2.0)
+    got, expected = (ssm.ssm_update(each, *rest) for each in (adopt(x), x))
+    np.testing.assert_allclose(got[0], expected[0], atol=1e-4)
+    check(got[1], expected[1])
 
 
 def test_a_layer_still_works_inside_a_compiled_function():
@@ -205,6 +239,8 @@ def test_kernels_compile_for_aarch64():
         (matmul.multiply, (packed, False, True)),
         (attention.attend, (half, packed, 64, 64, True)),
         (keep.keep, (half, packed, 64, 64)),
+        (recurrent.scan, (32, True, False)),
+        (recurrent.convolve, ("bfloat16", 4)),
         (rowwise.rotate, (64, 64, False)),
         (rowwise.elementwise, ("gelu", "number")),
     ]:
@@ -223,7 +259,7 @@ def test_kernels_for_narrower_vectors(lanes, registers):
         "import sys, pytest; from mlx_driver.backends.cpu.kernels import jit; "
         f"Target = jit.Target; jit.host(); jit.host = lambda: {narrow!r}; sys.exit(pytest.main())"
     )
-    chosen = "linear or quantised or expression or attention or any_bit"
+    chosen = "linear or quantised or expression or attention or scan or depthwise or any_bit"
     files = [__file__, __file__.replace("kernels.py", "models.py")]
     command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
     result = subprocess.run(command, capture_output=True, text=True)

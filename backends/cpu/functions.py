@@ -1,6 +1,7 @@
 """Kernels behind MLX's own functions. They act on Tensors only: other arrays go to MLX as ever."""
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
@@ -11,6 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_driver.backends.cpu import scans
 from mlx_driver.backends.cpu.kernels import attention, pool, rowwise
 from mlx_driver.backends.cpu.kernels.formats import Format
 from mlx_driver.backends.cpu.recording import Integers, launch, needs_values
@@ -32,6 +34,12 @@ _NO_OFFSET = np.zeros(1, np.int32)
 _ACTIVATIONS = ("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid")
 # Compiled helpers of model files whose bodies need nothing but kernels.
 _UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
+_SCANS: dict[str, Callable[..., Any]] = {
+    "gated_delta_ops": scans.gated_delta,
+    "gated_delta_chunked": scans.gated_delta,
+    "ssm_attn": scans.state_space,
+}
+_SCAN_FILES = re.compile(r"mlx_v?lm\.models\.(\w+\.)?(gated_delta|ssm)")
 
 
 def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
@@ -218,6 +226,12 @@ def _install_in(module: ModuleType) -> None:
             setattr(module, name, _dispatching(value, FunctionType(*parts)))
 
 
+@functools.cache
+def _install_scans(module: ModuleType) -> None:
+    for name in _SCANS.keys() & vars(module).keys():
+        setattr(module, name, _dispatching(getattr(module, name), _SCANS[name]))
+
+
 def install(classes: Iterable[type]) -> None:
     """Serve the files that define `classes`, which hold their own references to activations."""
     _install_once()
@@ -225,3 +239,5 @@ def install(classes: Iterable[type]) -> None:
     for name in names | {"mlx.nn", "mlx.nn.layers.activations"}:
         if name in sys.modules:
             _install_in(sys.modules[name])
+    for name in filter(_SCAN_FILES.fullmatch, list(sys.modules)):
+        _install_scans(sys.modules[name])

@@ -11,10 +11,11 @@ import mlx.nn as nn
 import numpy as np
 from mlx.nn.layers import distributed
 
-from mlx_driver.backends.cpu.kernels import matmul, pool
+from mlx_driver.backends.cpu.kernels import matmul, pool, recurrent
 from mlx_driver.backends.cpu.kernels.formats import Format
+from mlx_driver.backends.cpu.kernels.jit import target
 from mlx_driver.backends.cpu.recording import Integers, launch, needs_values
-from mlx_driver.backends.cpu.tensor import FLOATS, address, adopt, empty, evaluated, rows
+from mlx_driver.backends.cpu.tensor import FLOATS, address, adopt, dense, empty, evaluated, rows
 
 Fast = Callable[..., mx.array | None]
 
@@ -124,6 +125,33 @@ def _patches(layer: nn.Module, x: mx.array) -> Any:
     return _linear(layer, x.swapaxes(2, 3).reshape(batch, down, across, high * wide * channels))
 
 
+def _depthwise(layer: nn.Module, given: mx.array) -> Any:
+    needs_values("a convolution along the sequence")
+    weight = layer["weight"]
+    channels, taps, _ = weight.shape
+    if (layer.groups, layer.stride, layer.padding, layer.dilation) != (channels, 1, 0, 1):
+        return None
+    if channels % target().lanes or taps > recurrent.MAX_TAPS or weight.dtype not in FLOATS:
+        return None
+    if (
+        given.ndim != 3
+        or given.shape[1] < taps
+        or given.shape[2] != channels
+        or weight.shape[2] > 1
+    ):
+        return None
+    x, bias = adopt(given), adopt(layer.get("bias", _zeros(channels)))
+    if x is None or bias is None or bias.shape != (channels,):
+        return None
+    _make_contiguous(layer)
+    x, bias, length = dense(x), dense(bias), x.shape[1] - taps + 1
+    y = empty((len(given), length, channels))
+    arguments = x.pointer, address(layer["weight"]), bias.pointer, y.pointer, channels, length
+    variant = FLOATS[weight.dtype], taps
+    launch(pool.by_rows(recurrent.convolve, variant, channels, *arguments), y.shape[:2])
+    return y
+
+
 def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
     """x is [..., 1, depth], and its leading axes broadcast against the experts' `indices`."""
     needs_values("a mixture of experts")
@@ -172,6 +200,7 @@ _FAST: dict[Any, Fast] = {
     distributed.QuantizedAllToShardedLinear.__call__: _linear,
     nn.Embedding.__call__: _embedding,
     nn.QuantizedEmbedding.__call__: _embedding,
+    nn.Conv1d.__call__: _depthwise,
     nn.Conv2d.__call__: _patches,
     **{kind.__call__: _reducing for kind in _REDUCING},
     **{kind.__call__: _adopting(kind.__call__) for kind in (nn.RMSNorm, nn.LayerNorm, nn.RoPE)},

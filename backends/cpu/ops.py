@@ -43,6 +43,7 @@ def _tokens(x: Held) -> tuple[Held, int, int]:
 class CpuOps(Ops):
     xp = np
     lazy = False
+    fuses = False
     prefill_chunk = 256
     shared_chunk = 64
 
