@@ -6,8 +6,9 @@ dim]; read batch first, their tokens belong to the lanes in order, `widths[i]` o
 A batch is either one row per lane or, where widths differ, one row per token.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -44,17 +45,13 @@ def causal_mask(width: int, seen: int, window: int | None, as_array: bool = Fals
     return (keys <= queries) & (keys > queries - window)
 
 
-def _rows(x: mx.array, widths: Sequence[int]) -> Iterator[mx.array]:
+def _rows(x: mx.array, widths: Sequence[int]) -> list[mx.array]:
     """Each lane's part of `x`, as [1, heads, width, dim]."""
     if len(widths) == 1:
-        yield x
-    elif x.shape[0] == len(widths):
-        yield from mx.split(x, len(widths))
-    else:
-        x, at = x.swapaxes(0, 2), 0
-        for width in widths:
-            yield x[:, :, at : at + width]
-            at += width
+        return [x]
+    if x.shape[0] == len(widths):
+        return list(mx.split(x, len(widths)))
+    return list(mx.split(x.swapaxes(0, 2), list(accumulate(widths[:-1])), axis=2))
 
 
 def _padded(x: mx.array) -> mx.array:
@@ -93,6 +90,7 @@ class Ops:
     name = "mlx"  # Part of a cache's fingerprint: other arithmetic gives other tensors.
     xp: Any = mx  # The array library that samples from logits.
     lazy = True  # Whether building the next step can overlap with evaluating this one.
+    fuses = True  # Whether fewer, larger products are faster.
     prefill_chunk = 2048
     shared_chunk = 256  # The prefill chunk while other replies are streaming.
 
@@ -119,7 +117,8 @@ class Ops:
 
     def move(self, target: mx.array, at: int, source: mx.array, start: int, stop: int) -> None:
         """Copy slots [start, stop) of `source` to `target`, from slot `at` on."""
-        target[:, :, at : at + stop - start] = source[:, :, start:stop]
+        part = source if stop - start == source.shape[2] else source[:, :, start:stop]
+        target[:, :, at : at + stop - start] = part
 
     def copy(self, source: mx.array, start: int, stop: int) -> mx.array:
         """Slots [start, stop) in memory of their own: a slice would keep all of `source` alive."""

@@ -12,6 +12,7 @@ from mlx_driver.backends.attention import Batch, View
 from mlx_driver.backends.base import Backend, Feed
 from mlx_driver.backends.cache.lane import Lane
 from mlx_driver.backends.cache.state import State
+from mlx_driver.backends.fusion import fuse
 from mlx_driver.backends.head import Head
 from mlx_driver.backends.ops import Ops, Pass
 from mlx_driver.utils import log
@@ -75,6 +76,10 @@ class Runner:
                 break
         else:
             self._use(_STOCK)
+        groups = fuse(backend.model) if ops.fuses else []
+        if groups and not self._passes(self._probe_one_token):
+            for group in groups:
+                group.enabled = False
         self._batches: bool | None = None  # Probed when it first matters.
         if kv_bits and not any(self._is_lane):
             message = "--kv-bits needs attention layers with plain keys and values"
@@ -254,6 +259,10 @@ class Runner:
         if any(lane.stop != state.length for lane in state.lanes):
             raise ValueError("a layer does not keep one key for each token")
         return logits, [1, 2, 3, 4]
+
+    def _probe_one_token(self) -> tuple[list[Any], list[int]]:
+        self._run([Feed(state := self.new_state(), _PROBE[:3], 0)])
+        return self._run([Feed(state, _PROBE[3:4], 1)]), [3]
 
     def _probe_together(self) -> tuple[list[Any], list[int]]:
         # Three rows of two tokens: in a square, offsets could broadcast along the wrong axis.

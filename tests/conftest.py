@@ -1,5 +1,6 @@
 import functools
 
+import mlx.core as mx
 import pytest
 from hypothesis import settings
 
@@ -39,3 +40,11 @@ def driver():
     for host in hosts.values():
         host.process.kill()
         host.close()
+
+
+@pytest.fixture
+def no_compiler():
+    """Stock MLX would spend seconds in the C++ compiler."""
+    mx.disable_compile()
+    yield
+    mx.enable_compile()

@@ -15,7 +15,9 @@ from mlx_driver.backends.mlx_lm import TextBackend
 from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
 from mlx_driver.utils.settings import Settings
-from tests.test_cpu_models import CONFIG, build, error, no_compiler  # noqa: F401
+from tests.random_models import CONFIG, build, error
+
+pytestmark = pytest.mark.usefixtures("no_compiler")
 
 SMALL = {"num_hidden_layers": 2, "n_layer": 2, "hidden_size": 32, "intermediate_size": 32}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"]}

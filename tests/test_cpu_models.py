@@ -1,90 +1,23 @@
 """Accelerated models of many architectures, against the same models on stock MLX."""
 
-import importlib
 from itertools import pairwise
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx.utils import tree_map
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.lora import LoRALinear
 
 from mlx_driver.backends.base import Feed
 from mlx_driver.backends.mlx_lm import TextBackend
 from mlx_driver.backends.ops import Ops
 from mlx_driver.backends.runner import Runner
+from tests.random_models import TOKENS, build, error, stock_logits
 
 accelerate = pytest.importorskip("mlx_driver.backends.cpu").accelerate
+pytestmark = pytest.mark.usefixtures("no_compiler")
 
-# Every architecture takes the fields that it knows.
-CONFIG = {
-    **dict.fromkeys(["hidden_size", "n_embd", "d_model", "model_dim", "hidden_dim"], 64),
-    **dict.fromkeys(["num_hidden_layers", "n_layer", "n_layers", "num_layers"], 4),
-    **dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads"], 4),
-    **dict.fromkeys(["intermediate_size", "ffn_hidden_size", "intermediate_size_mlp"], 128),
-    **dict.fromkeys(["max_position_embeddings", "n_ctx", "n_positions"], 512),
-    **dict.fromkeys(["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps"], 1e-5),
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
-    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 64),
-    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "kv_lora_rank"], 32),
-    **dict.fromkeys(["linear_conv_kernel_dim", "conv_kernel", "linear_num_value_heads"], 4),
-    **dict.fromkeys(["num_experts_per_tok", "linear_num_key_heads", "num_key_value_heads"], 2),
-    **dict.fromkeys(["full_attention_interval", "sliding_window_pattern"], 2),
-    **dict.fromkeys(["head_dim", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16),
-    **dict.fromkeys(["decoder_sparse_step", "n_shared_experts", "n_group", "topk_group"], 1),
-    **dict.fromkeys(["tie_word_embeddings", "use_bias", "attention_bias", "mlp_bias"], False),
-    **dict.fromkeys(["norm_topk_prob", "use_conv_bias"], True),
-    **dict.fromkeys(["rope_theta", "rotary_emb_base"], 10000.0),
-    **dict.fromkeys(["partial_rotary_factor", "rotary_pct", "logit_scale"], 0.5),
-    "vocab_size": 99,
-    "sliding_window": 16,
-    "q_lora_rank": 32,
-    "state_size": 16,
-    "time_step_rank": 4,
-    "mlp_only_layers": [],
-    "rope_scaling": None,
-    "routed_scaling_factor": 1.0,
-    "first_k_dense_replace": 1,
-}
-
-
-def build(name, kind="float32", widened=False, **changes):
-    """`widened` holds the same values in float32, so that stock MLX computes in float32 too."""
-    module = importlib.import_module(f"mlx_lm.models.{name}")
-    mx.random.seed(0)
-    model = module.Model(module.ModelArgs.from_dict(CONFIG | {"model_type": name} | changes))
-    rng = np.random.default_rng(0)
-
-    def jitter(x):
-        real = mx.issubdtype(x.dtype, mx.floating)
-        return x + mx.array(rng.normal(0, 0.05, x.shape), mx.float32) if real else x
-
-    model.update(tree_map(jitter, model.parameters()))
-    model.set_dtype(getattr(mx, kind, mx.bfloat16))
-    if kind == "4bit":
-        nn.quantize(
-            model,
-            32,
-            class_predicate=lambda _, m: (
-                hasattr(m, "to_quantized") and m.weight.shape[-1] % 32 == 0
-            ),
-        )
-    if widened:
-        model.set_dtype(mx.float32)
-    model.eval()
-    mx.eval(model.parameters())
-    return model
-
-
-TOKENS = list(range(3, 40))
 RECORDED = ["llama", "qwen3", "gemma3_text", "phi3", "cohere2", "starcoder2", "gpt_neox"]
-OTHERS = ["gpt2", "gemma2", "mamba", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
-
-
-def stock_logits(model, tokens=TOKENS):
-    return np.array(model(mx.array([tokens]), cache=make_prompt_cache(model))[0])
+OTHERS = ["gpt2", "gemma2", "mamba", "mamba2", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
 
 
 def start(model, kv_bits=None):
@@ -98,18 +31,6 @@ def in_pieces(runner, tokens, cuts):
         company = [Feed(other, [7, 8], 1)] if a else []
         logits.append(runner.forward([*company, Feed(state, tokens[a:b], b - a)])[-1])
     return np.concatenate(logits)
-
-
-def error(got, expected):
-    return np.abs(got - expected).max() / expected.std()
-
-
-@pytest.fixture(autouse=True)
-def no_compiler():
-    """Stock MLX would spend seconds in the C++ compiler."""
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
 
 
 @pytest.mark.parametrize("name", RECORDED + OTHERS)

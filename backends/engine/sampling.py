@@ -107,6 +107,9 @@ class Sampler:
             kept = xp.partition(shifted, width - options.top_k, axis=-1)[:, -options.top_k :]
             floor = xp.min(kept, axis=-1, keepdims=True)
         if options.top_p and options.top_p < 1:
+            if xp is np:  # On a GPU, a size that depends on the values would stall the pipeline.
+                # All the tokens below this have less than half of the mass that is to be left out.
+                kept = kept[:, ~(kept < np.log((1 - options.top_p) / width / 2)).all(axis=0)]
             ordered = -xp.sort(-kept, axis=-1)
             mass = xp.exp(ordered)
             enough = options.top_p * xp.sum(xp.exp(shifted), axis=-1, keepdims=True)
