@@ -136,11 +136,23 @@ def finish_loading(
             model.update(tree_map_with_path(cast, model.parameters()))
         if prepare:
             prepare(model)
-        # One at a time, largest first: what a tensor was converted from is freed while there is
-        # still room for it.
-        for array in sorted(_parameters(model).values(), key=lambda array: -array.nbytes):
-            mx.eval(array)
+        _evaluate(list(_parameters(model).values()))
+
+
+def _evaluate(arrays: list[mx.array]) -> None:
+    """Largest first, in groups that MLX reads in parallel.
+
+    A group is small beside what is left to load, so what it was converted from has room.
+    """
+    arrays.sort(key=lambda array: -array.nbytes)
+    left, group, size = sum(array.nbytes for array in arrays), [], 0
+    for array in arrays:
+        group.append(array)
+        left, size = left - array.nbytes, size + array.nbytes
+        if size >= left // 8:
+            mx.eval(group)
             mx.clear_cache()
+            group, size = [], 0
 
 
 def _language_tensors(weights: dict[str, mx.array]) -> dict[str, mx.array]:

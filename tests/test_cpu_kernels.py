@@ -276,7 +276,7 @@ def test_the_kernel_cache_is_reused_repaired_and_optional(tmp_path):
         environment = os.environ | {"XDG_CACHE_HOME": str(home)}
         output = subprocess.check_output([sys.executable, "-c", script], env=environment)
         assert output == b"[3.0, 3.0, 3.0]\n"
-        return {path: path.stat().st_ino for path in home.glob("*/kernels/*/*")}
+        return {path: path.stat().st_ino for path in home.glob("*/kernels/*")}
 
     first = run(tmp_path)
     damaged = next(iter(first))

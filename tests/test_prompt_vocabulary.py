@@ -1,8 +1,10 @@
 """Loading tokenizers and templates from a model folder."""
 
 import json
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,8 @@ from huggingface_hub import snapshot_download
 from mlx_lm.utils import load_tokenizer
 
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.paths import cache_folder
 from mlx_driver.utils.prompt.vocabulary import Vocabulary
+from mlx_driver.utils.user_cache import UNUSED_FOR, cache_folder, remembered
 from tests.templates import byte_level, load_prompter, render, say, tool, write_tokenizer
 
 HI = say("user", "hi")
@@ -71,6 +73,15 @@ def test_a_damaged_cache_is_rebuilt_and_an_unwritable_one_is_done_without(folder
         assert entry.read_bytes() == sound
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))
     assert Vocabulary.load(folder, False).tokenizer.to_str() == expected
+
+
+def test_entries_that_no_start_has_used_for_months_are_deleted():
+    for key in ("used", "unused"):
+        remembered("kind", key, key.encode)
+        os.utime(cache_folder() / "kind" / key, (0, time.time() - UNUSED_FOR - 60))
+    assert remembered("kind", "used", lambda: b"again") == b"used"
+    remembered("kind", "new", bytes)
+    assert {path.name for path in (cache_folder() / "kind").iterdir()} == {"used", "new"}
 
 
 def test_saved_padding_and_truncation_are_off(folder):

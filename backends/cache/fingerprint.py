@@ -18,8 +18,8 @@ from mlx_driver.backends.libraries import lm_module
 from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.files import Stamp, open_regular, replacing
 from mlx_driver.utils.log import note
-from mlx_driver.utils.paths import cache_folder
 from mlx_driver.utils.settings import Settings
+from mlx_driver.utils.user_cache import cache_folder
 
 # A file this new could change again within its file system's clock tick, and look the same.
 SETTLED_NS = 2_000_000_000

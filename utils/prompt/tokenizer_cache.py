@@ -4,10 +4,7 @@ AutoTokenizer rebuilds some pipelines instead of trusting tokenizer.json, so onl
 right one. Its answer is kept in the user's cache folder, under a hash of everything it read.
 """
 
-import contextlib
 import importlib.util
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ import xxhash
 from tokenizers import Tokenizer
 
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.paths import cache_folder
+from mlx_driver.utils.user_cache import remembered
 
 _FORMAT = 1
 _FILES = ("*token*", "*vocab*", "merges.txt", "tekken.json", "*.model", "*.py")
@@ -34,12 +31,12 @@ def load_tokenizer(
     folder: Path, model_config: dict[str, Any], trust_remote_code: bool
 ) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its named tokens such as `bos_token`."""
-    path = cache_folder() / "tokenizers" / _key(folder, model_config, trust_remote_code)
-    entry = _read(path)
-    if entry is None:
-        entry = _resolve(folder, trust_remote_code)
-        with contextlib.suppress(OSError):
-            _write(path, entry)
+    saved = remembered(
+        "tokenizers",
+        _key(folder, model_config, trust_remote_code),
+        lambda: msgspec.msgpack.encode(_resolve(folder, trust_remote_code)),
+    )
+    entry = msgspec.msgpack.decode(saved, type=_Entry)
     tokenizer = Tokenizer.from_buffer(entry.pipeline)
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -81,23 +78,3 @@ def _resolve(folder: Path, trust_remote_code: bool) -> _Entry:
         raise DriverError("no vocabulary found; tokenizer.json is missing")
     named = {name: text for name, text in resolved.special_tokens_map.items() if type(text) is str}
     return _Entry(backend.to_str().encode(), named)
-
-
-def _read(path: Path) -> _Entry | None:
-    try:
-        data = memoryview(path.read_bytes())
-    except OSError:
-        return None
-    checksum, body = data[:16], data[16:]
-    if checksum != xxhash.xxh3_128_digest(body):
-        return None
-    return msgspec.msgpack.decode(body, type=_Entry)
-
-
-def _write(path: Path, entry: _Entry) -> None:
-    body = msgspec.msgpack.encode(entry)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        draft.write_bytes(xxhash.xxh3_128_digest(body) + body)
-        os.replace(draft, path)

@@ -1,11 +1,8 @@
 """Compiles kernels when first used, and keeps the machine code in the user's cache folder."""
 
-import contextlib
 import ctypes
 import functools
-import os
 import struct
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +13,7 @@ import llvmlite.binding as llvm  # type: ignore[import-untyped]
 import xxhash
 
 from mlx_driver.backends.cpu.kernels.ir import Code, Target
-from mlx_driver.utils.paths import cache_folder
+from mlx_driver.utils.user_cache import remembered
 
 HEADER = 24  # A command starts with its kernel's address, its own size and its task count.
 _KINDS = {"p": "ptr", "i": "i64", "f": "double"}
@@ -76,28 +73,12 @@ def _engine() -> Any:
 
 
 @functools.cache
-def _folder() -> Path:
-    """A folder for this version of the kernels on this processor."""
+def _version() -> str:
+    """Names this source of the kernels on this processor."""
     key = xxhash.xxh3_64(repr((target(), llvmlite.__version__)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         key.update(source.read_bytes())
-    return cache_folder() / "kernels" / key.hexdigest()
-
-
-def _cached(name: str, make: Callable[[], bytes]) -> bytes:
-    """A file ends with its checksum. One that is missing or damaged is made again."""
-    path = _folder() / name
-    with contextlib.suppress(OSError):
-        saved = path.read_bytes()
-        if xxhash.xxh3_64_digest(saved[:-8]) == saved[-8:]:
-            return saved[:-8]
-    made = make()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(made + xxhash.xxh3_64_digest(made))
-        os.replace(file.name, path)
-    return made
+    return key.hexdigest()
 
 
 class Kernel:
@@ -126,7 +107,11 @@ class Kernel:
         with _lock:
             if variant not in self._addresses:
                 name = f"{self._write.__name__}_{xxhash.xxh3_64_hexdigest(repr(variant).encode())}"
-                made = _cached(name, lambda: assemble(self.code(target(), variant), name))
+                made = remembered(
+                    "kernels",
+                    f"{_version()}-{name}",
+                    lambda: assemble(self.code(target(), variant), name),
+                )
                 _engine().add_object_file(llvm.ObjectFileRef.from_data(made))
                 _engine().finalize_object()
                 self._addresses[variant] = _engine().get_function_address(name)
