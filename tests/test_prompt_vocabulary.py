@@ -78,7 +78,8 @@ def test_a_damaged_cache_is_rebuilt_and_an_unwritable_one_is_done_without(folder
 def test_entries_that_no_start_has_used_for_months_are_deleted():
     for key in ("used", "unused"):
         remembered("kind", key, key.encode)
-        os.utime(cache_folder() / "kind" / key, (0, time.time() - UNUSED_FOR - 60))
+    for path in (cache_folder() / "kind").iterdir():
+        os.utime(path, (0, time.time() - UNUSED_FOR - 60))
     assert remembered("kind", "used", lambda: b"again") == b"used"
     remembered("kind", "new", bytes)
     assert {path.name for path in (cache_folder() / "kind").iterdir()} == {"used", "new"}
