@@ -64,9 +64,11 @@ class _Guess:
     def chances(self) -> list[float]:
         return [self.odds.chance(self.matched + ahead) for ahead in range(len(self.tokens))]
 
-    def score(self, actual: str) -> None:
+    def score(self, actual: str, start: int, forced: set[int]) -> None:
+        """Forced text repeats from reply to reply, and says nothing of what the model chooses."""
         for ahead, (guessed, came) in enumerate(zip(self.tokens, actual, strict=False)):
-            self.odds.record(self.matched + ahead, guessed == came)
+            if start + ahead not in forced:
+                self.odds.record(self.matched + ahead, guessed == came)
             if guessed != came:
                 break
 
@@ -81,12 +83,12 @@ class Lookup:
         self._by_tokens = _Guess(Odds(history.token_odds))
         self._by_word = _Guess(Odds(history.word_odds))
 
-    def guess(self, tokens: list[int]) -> tuple[list[int], list[float]]:
+    def guess(self, tokens: list[int], forced: set[int]) -> tuple[list[int], list[float]]:
         """The likeliest continuation, and each token's chance given that those before it hold."""
         guesses = self._by_tokens, self._by_word
         if new := _spell(tokens[len(self._text) :]):
             for guess in guesses:
-                guess.score(new)
+                guess.score(new, len(self._text), forced)
             self._text += new
             self._match_tokens(self._by_tokens)
             self._match_word(self._by_word, tokens)

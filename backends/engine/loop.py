@@ -154,10 +154,15 @@ class Engine:
             row
             for task, rows in step.items()
             for row in rows
-            if task.speculates and row.chooses and not row.reads_prompt
+            if task.speculates and row.chooses and self._may_draft(task, row)
         ]
         self._drafts.propose(rows, len(_rows(step)))
         self._clock = time.perf_counter()
+
+    def _may_draft(self, task: Task, row: Row) -> bool:
+        """A draft must not delay a reply's first text, nor put a prompt's state at risk."""
+        begun = row.sequence.generated > 0 and task.width == 1 and self._runner.resumes_anywhere
+        return begun or not row.reads_prompt
 
     def _launch(self, step: Step, sources: list[list[int] | mx.array]) -> None:
         feeds = []
@@ -203,7 +208,7 @@ class Engine:
         rows, now = _rows(step), time.perf_counter()
         reading = any(row.reads_prompt for row in rows)
         if not reading:
-            self._drafts.cost.record(rows, now - self._clock)
+            self._drafts.record(rows, now - self._clock)
         self._clock = now
         self._steps += 1
         self._memory.after_step(self._steps, reading)

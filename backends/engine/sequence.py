@@ -30,6 +30,7 @@ class Sequence:
         self.published = state.length  # The caches have been offered the state up to here.
         self.constraint = job.constraint and job.constraint.copy()
         self.counts: Counter[int] = Counter()
+        self.forced: set[int] = set()  # The places in `tokens` that the constraint filled.
         self.finish_reason: FinishReason | None = None
         self.generated = 0  # Without the EOS.
         self.logprob = 0.0
@@ -82,7 +83,7 @@ class Sequence:
     def fork(self) -> "Sequence":
         """A copy that still shares `state`: the caller gives it one of its own."""
         twin = copy.copy(self)
-        for name in ("tokens", "counts", "text", "logprobs", "_stream"):
+        for name in ("tokens", "counts", "forced", "text", "logprobs", "_stream"):
             setattr(twin, name, copy.copy(getattr(self, name)))
         twin.constraint = self.constraint and self.constraint.copy()
         return twin

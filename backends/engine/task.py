@@ -146,6 +146,7 @@ class Task:
         for token in tokens:
             if sequence.finish_reason:
                 return
+            sequence.forced.add(len(sequence.tokens))
             sequence.append(token, 0.0, self._entry(token, 0.0, None))
         if sequence.constraint.complete:
             sequence.finish("stop")
