@@ -72,9 +72,11 @@ def gguf(model: Path, dtype: str) -> Path:
     return _derived(model, f"{dtype}.gguf", lambda path: write(model, path, dtype))
 
 
-def tiny() -> Path:
+def random(kind: str, *sizes: str) -> Path:
     builder = ROOT / "tests/tiny_models.py"
-    return _derived(builder, "tiny", lambda path: _python(builder, "llama", path))
+    return _derived(
+        builder, "".join((kind, *sizes)), lambda path: _python(builder, kind, path, *sizes)
+    )
 
 
 def one_tile(model: Path) -> Path:

@@ -48,7 +48,9 @@ def _footprint(model: Path, texts: Texts) -> tuple[int, int]:
 
 
 def memory(model: Path, texts: Texts) -> dict[str, Readings]:
-    (peak, weights), (interpreter, _) = (_footprint(each, texts) for each in (model, models.tiny()))
+    (peak, weights), (interpreter, _) = (
+        _footprint(each, texts) for each in (model, models.random("llama"))
+    )
     sizes = {"interpreter": interpreter, "weights": weights, "model's peak": peak - interpreter}
     return {"driver": {name: reading(size / 1e6, "MB") for name, size in sizes.items()}}
 

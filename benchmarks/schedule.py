@@ -31,6 +31,7 @@ PEERS: dict[str, type[Peer]] = {
     "mlx-lm-server-blas": servers.MlxServerWithBlas,
     "mlx-vlm": libraries.StockVlm,
 }
+HYBRID = "--hidden=512", "--layers=8", "--heads=4", "--dtype=bfloat16"
 # It shares no words with the prompts, so it leaves nothing to reuse or to draft from.
 WARM_UP = Ask([texts.message("system", "Hi"), texts.message("user", "Count: 1 2")], 3)
 
@@ -113,7 +114,8 @@ class Schedule:
             "main": lambda: models.locate(args.model),
             "4-bit": lambda: models.converted(self._model("main"), "4-bit"),
             "larger": lambda: models.locate(args.larger_model),
-            "tiny": models.tiny,
+            "tiny": lambda: models.random("llama"),
+            "hybrid": lambda: models.random("hybrid", *HYBRID),
             "vision": lambda: models.locate(args.vision_model),
             "one-tile": lambda: models.one_tile(self._model("vision")),
         }

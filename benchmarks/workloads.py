@@ -16,7 +16,7 @@ from benchmarks.peers.base import Answer, Ask, Failure, Peer
 from benchmarks.results import Reading, Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
-Model = Literal["main", "4-bit", "larger", "tiny", "vision", "one-tile"]
+Model = Literal["main", "4-bit", "larger", "tiny", "hybrid", "vision", "one-tile"]
 
 
 @dataclass(frozen=True)
@@ -288,6 +288,19 @@ WORKLOADS = {
         "driver driver-stock-ops mlx-lm",
         model="tiny",
         quick=True,
+    ),
+    "overhead-batch": Workload(
+        "the same model: 8 requests at once, 128 tokens each, speculation off",
+        partial(concurrent, prefix=4, tokens=128),
+        "driver driver-stock-ops mlx-lm-server",
+        model="tiny",
+        parallel=8,
+    ),
+    "hybrid": Workload(
+        "a random Qwen3-Next of 8 layers of 512: about 256 tokens in, 32 out, speculation off",
+        partial(prefill, tokens=166, reply=32),
+        "driver mlx-lm",
+        model="hybrid",
     ),
     "image": Workload(
         "a 768x512 image in all its tiles, and 2 follow-up questions",
