@@ -70,6 +70,8 @@ def test_a_line_that_nothing_can_mend_is_refused_at_once():
         (b'{"a": "caf\xe9"}', "UTF-8"),
         (b'{"a": NaN}', "invalid JSON"),
         ((json.dumps(GOOD) + "\r\n").encode("utf-16"), "UTF-16"),
+        ('{"a": "日本語 “é”"}\r\n{\r\n"b": 1}'.encode("utf-16"), "UTF-16"),
+        ('\ufeff{"a": "Привет, мир"}\n'.encode("utf-16-be"), "UTF-16"),
         (b"[" * 100_000, "nesting"),
         (b'{"a": "' + b"x" * LIMITS.request_bytes + b'xx"}', "request_bytes"),
     ],

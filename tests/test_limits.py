@@ -81,6 +81,17 @@ def test_a_full_queue_refuses_one_more_and_can_be_cancelled(tiny):
         assert host.generate("a").finish_reason == "length"
 
 
+def test_requests_in_flight_are_limited_in_bytes_too(tiny):
+    padding = "x" * (LIMITS.queued_bytes // 9 - 1000)
+    with Host(tiny("llama", layers=2, context=131_072)) as host:
+        held = [host.send(**generate("a", max_tokens=100_000), padding=padding) for _ in range(9)]
+        assert "queued_bytes" in host.ask(**generate("a"), padding="x" * 10_000).error
+        for request in held:
+            host.cancel(request)
+        assert {host.answer(request).finish_reason for request in held} == {"cancelled"}
+        assert host.ask(**generate("a"), padding=padding).finish_reason == "length"
+
+
 def test_the_cache_does_not_refill_into_room_that_is_reserved(driver, model):
     with Host(model, *memory_for(driver(model), 2 << 20), "--cache-memory", "2MiB") as host:
         request = host.send(**generate(prompt(0, 2800), max_tokens=1000, speculate=False))

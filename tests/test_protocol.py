@@ -80,6 +80,12 @@ def test_absent_null_and_unknown_fields_are_defaults(host):
     assert "flavour" in host.stderr
 
 
+def test_a_whole_number_may_have_a_decimal_point(host):
+    spelled = host.chat("hi", max_tokens=6.0, seed=3.0, top_k=40.0, temperature=1.0)
+    assert spelled.text == host.chat("hi", max_tokens=6, seed=3, top_k=40, temperature=1).text
+    assert "max_tokens" in host.chat("hi", max_tokens=6.5).error
+
+
 def test_plain_replies_keep_their_order_while_they_run_together(host):
     requests = [generate("a", max_tokens=200), generate("b", max_tokens=2)]
     host.write(*requests, {"method": "tokenize", "text": "c"})

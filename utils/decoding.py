@@ -12,12 +12,15 @@ from mlx_driver.utils.requests import METHODS, Options, Request, RequestId
 _VERBATIM = frozenset({"tools", "arguments", "schema", "template_args", "prompt"})
 
 
-def _without_nulls(value: Any) -> Any:
+def _tidied(value: Any) -> Any:
+    """Without nulls, and with 8.0 as 8: a host's arithmetic often gives it."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [_tidied(item) for item in value]
     if isinstance(value, dict):
         return {
-            key: item if key in _VERBATIM else _without_nulls(item)
+            key: item if key in _VERBATIM else _tidied(item)
             for key, item in value.items()
             if item is not None
         }
@@ -42,7 +45,7 @@ def method(value: dict[str, Any]) -> type[Request]:
 def decode(value: dict[str, Any]) -> Request:
     kind = method(value)
     try:
-        request = msgspec.convert(_without_nulls(value), kind, str_keys=True)
+        request = msgspec.convert(_tidied(value), kind, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at ")
         place = place.replace("`", "").replace("$.", "")

@@ -14,6 +14,7 @@ from mlx_driver.utils.limits import LIMITS, enforce
 _LINE_END = re.compile(rb"[\r\n\0]")
 # The closing quote is optional, so that an unfinished string is scanned only once.
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+(")?', re.DOTALL)
+_OPENING = re.compile(rb'\s*\{\s*["}\n]')  # Of a request in UTF-8.
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _ESCAPES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
@@ -120,9 +121,10 @@ class Framer:
             yield from self._abandon()
             yield DriverError("the request is not valid UTF-8: it starts as UTF-16 does")
             # Its NULs would read as an end of request after every letter.
-            self._utf16 = len(line) <= 3
+            self._utf16 = True
             return
-        self._utf16 = self._utf16 and len(line) <= 3 and line != b"{}"
+        if self._utf16:
+            self._utf16 = not _OPENING.match(line if final else line + b"\n")
         if line.strip() and not self._utf16:
             yield from self._add(line)
         if final:
