@@ -75,6 +75,8 @@ def assemble(
     models = [each.model for each in backends] + ([assistant.draft_model] if assistant else [])
     memory = Memory(models, settings.memory, team.sharers if team else 1)
     ops = choose_ops(backends[0].model, settings)
+    if assistant:  # mlx-vlm has its own kernels for checking a draft, on layers of stock classes.
+        ops.fuses = False
     if team:
         runner = lead(team, backends[0], ops, checkpoint, settings, memory)
     else:

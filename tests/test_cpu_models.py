@@ -16,7 +16,16 @@ from tests.random_models import TOKENS, build, error, stock_logits
 accelerate = pytest.importorskip("mlx_driver.backends.cpu").accelerate
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
-RECORDED = ["llama", "qwen3", "gemma3_text", "phi3", "cohere2", "starcoder2", "gpt_neox"]
+RECORDED = [
+    "llama",
+    "qwen3",
+    "gemma3_text",
+    "phi3",
+    "cohere2",
+    "starcoder2",
+    "gpt_neox",
+    "internlm2",
+]
 OTHERS = ["gpt2", "gemma2", "mamba", "mamba2", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
 
 

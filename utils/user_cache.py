@@ -34,6 +34,7 @@ def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         with replacing(path) as file:
             file.write(xxhash.xxh3_128_digest(made) + made)
         for other in path.parent.iterdir():
-            if other.stat().st_mtime < time.time() - UNUSED_FOR:
-                other.unlink()
+            with suppress(OSError):
+                if other.stat().st_mtime < time.time() - UNUSED_FOR:
+                    other.unlink()
     return made

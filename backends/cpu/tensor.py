@@ -209,6 +209,11 @@ def adopt(x: Any) -> Held | None:
 def _copy(target: NDArray[np.float32], source: NDArray[np.float32]) -> None:
     ones = tuple(axis for axis, size in enumerate(source.shape[:-1]) if size == 1)
     target, source = target.squeeze(ones), source.squeeze(ones)
+    while source.ndim > 3:
+        a, b = (_reshaped(view, (-1, *source.shape[2:])) for view in (target, source))
+        if a is None or b is None:
+            break
+        target, source = a, b
     if source.ndim > 3 and source.size > 4096 * len(source) and active.recording is None:
         for pair in zip(target, source, strict=True):
             _copy(*pair)
