@@ -54,6 +54,8 @@ class Schedule:
         args, peers = self._args, workload.peers.split()
         if args.full or not self._cpu:
             peers += workload.too_slow.split()
+        if not peers:
+            return
         section = self._results.workloads[name] = Section(workload.about)
         section.peers = {peer: Series() for peer in peers if peer in args.peers}
         for number in range(args.rounds):

@@ -65,7 +65,7 @@ TARGETS = [
     Target("schema extraction", 2, "extract", "decode", "mlx-lm", device="gpu"),
     Target("decode, GPU code on a tiny model", 1.1, "overhead", "greedy", "mlx-lm", _OPS),
     Target("prefill, GPU code on a tiny model", 1, "overhead", "prefill", "mlx-lm", _OPS),
-    *_sizes("8 at once, shared prefix", 2, "shared-prefix", "throughput", "mlx-lm-server"),
+    Target("8 at once, shared prefix", 2, "shared-prefix", "throughput", "mlx-lm-server"),
     Target("8 at once, shared prefix", 2, "shared-prefix", "throughput", _BLAS, device="cpu"),
     Target("8 at once", 3, "batch", "throughput", "driver-serial"),
     Target("spawn to capabilities", 2, "start-up", "serving", "mlx-lm"),

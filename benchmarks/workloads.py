@@ -167,8 +167,8 @@ WORKLOADS = {
     "agent": Workload(
         "2,000-token system prompt with tools, 12 turns, 4 parallel side requests, one restart",
         partial(agent.run, system=2000, turns=12, side_tokens=32),
-        f"{SPECULATING} {BLAS}",
-        f"{STOCK} node mlx-lm-uncached",
+        f"{FAST} {BLAS}",
+        f"{STOCK} driver-no-speculation node mlx-lm-uncached",
         speculate=True,
         durable=True,
         parallel=4,
@@ -176,8 +176,8 @@ WORKLOADS = {
     "agent-small": Workload(
         "200-token system prompt, 3 turns, 2 parallel side requests, one restart",
         partial(agent.run, system=200, turns=3, side_tokens=12),
-        f"{FAST} node {STOCK}",
-        f"{BLAS} mlx-lm-uncached",
+        f"{FAST} node mlx-lm",
+        f"{BLAS} mlx-lm-server mlx-lm-uncached",
         speculate=True,
         durable=True,
         parallel=2,
@@ -209,8 +209,8 @@ WORKLOADS = {
         durable=True,
     ),
     "batch": Workload(
-        "8 short requests at once, 96 tokens each, speculation off",
-        partial(concurrent, prefix=4, tokens=96),
+        "8 short requests at once, 48 tokens each, speculation off",
+        partial(concurrent, prefix=4, tokens=48),
         f"{FAST} driver-serial",
         f"{BLAS} mlx-lm-server",
         parallel=8,
@@ -220,13 +220,6 @@ WORKLOADS = {
         partial(concurrent, prefix=256, tokens=32),
         f"{FAST} {BLAS}",
         "mlx-lm-server",
-        speculate=True,
-        parallel=8,
-    ),
-    "shared-prefix-small": Workload(
-        "8 requests at once with a cold 24-token prefix, 8 tokens each",
-        partial(concurrent, prefix=24, tokens=8),
-        "driver mlx-lm-server",
         speculate=True,
         parallel=8,
     ),
@@ -305,8 +298,8 @@ WORKLOADS = {
     "image": Workload(
         "a 768x512 image in all its tiles, and 2 follow-up questions",
         image,
-        "driver",
-        "mlx-vlm",
+        "",
+        "driver mlx-vlm",
         model="vision",
     ),
     "image-small": Workload(

@@ -44,8 +44,9 @@ class Drafts:
         return self._drafter is not None or any(len(guess) > 1 for guess in guesses)
 
     def record(self, rows: list[Row], seconds: float) -> None:
-        batch = [id(row.sequence) for row in rows]
-        self._costs[len(rows) == 1].record(batch, _extra(rows), seconds)
+        if any(row.sequence.job.options.speculate for row in rows):
+            batch = [id(row.sequence) for row in rows]
+            self._costs[len(rows) == 1].record(batch, _extra(rows), seconds)
 
     def propose(self, rows: list[Row], batch: int) -> None:
         asks: dict[Sequence, int] = {}
