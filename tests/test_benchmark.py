@@ -28,7 +28,7 @@ def run(tiny, tmp_path_factory):
     done = benchmark(
         folder,
         *("--model", tiny("llama"), "--texts", "tuning", "--rounds", 1, "--only", "agent-small"),
-        *("--peers", ",".join([*PEERS, "llama-server"])),
+        *("--full", "--peers", ",".join([*PEERS, "llama-server"])),
         *("--json", folder / "run.json", "--svg", folder / "run.svg"),
     )
     assert done.returncode == 0, done.stderr
