@@ -57,7 +57,7 @@ def memory(model: Path, texts: Texts) -> dict[str, Readings]:
 
 def client(model: Path, texts: Texts) -> dict[str, Readings]:
     done = subprocess.run(
-        [tsx(), "bench/throughput.ts", "3"],
+        [tsx(), "bench/throughput.ts"],
         cwd=CLIENT,
         env=os.environ | {"MLX_DRIVER_PYTHON": sys.executable, "NO_COLOR": "1"},
         capture_output=True,
@@ -80,7 +80,7 @@ PROBES: dict[str, tuple[str, Callable[[Path, Texts], dict[str, Readings]]]] = {
         memory,
     ),
     "client": (
-        "the Node client's own benchmark on a tiny model, paired rounds on 3 pairs of drivers",
+        "the Node client's own benchmark on a tiny model, paired rounds on 9 pairs of drivers",
         client,
     ),
 }

@@ -95,19 +95,19 @@ def test_a_request_that_can_never_fit_is_refused_and_others_queue(tiny):
 
 
 FAULTY = """
-from mlx_driver.backends.mlx_lm import TextBackend
+from mlx_driver.backends.runner import Runner
 from mlx_driver.cli import main
 
-stock = TextBackend.__call__
+stock = Runner._run
 
-def faulty(self, tokens, cache, feeds):
-    logits = stock(self, tokens, cache, feeds)
+def faulty(self, feeds):
+    logits = stock(self, feeds)
     print("a library prints")
     if any(isinstance(feed.tokens, list) and 7 in feed.tokens for feed in feeds):
         raise MemoryError("std::bad_alloc")
     return logits
 
-TextBackend.__call__ = faulty
+Runner._run = faulty
 main()
 """
 
