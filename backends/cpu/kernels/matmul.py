@@ -42,7 +42,7 @@ def pack(
     """
     tile, step = _tile(c.target), 2 * c.lanes
     order = [*range(0, step, 2), *range(1, step, 2)] if paired else range(step)
-    for token in c.range(c.index * each, ((c.index + 1) * each).min(tokens)):
+    for token in pool.own_rows(c, tokens, each):
         first = token // tile * tile
         height = (tokens - first).min(tile)
         row, out = x + token * stride, packed + (first * padded + (token - first) * step) * 4
@@ -165,7 +165,7 @@ def gather(
     each: Value,
 ) -> None:
     """Decode the rows that int32 `ids` name. Negative ids count from the end; others give zeros."""
-    for i in c.range(c.index * each, ((c.index + 1) * each).min(count)):
+    for i in pool.own_rows(c, count, each):
         row, out = (ids + i * 4).load("i32").cast("sext", "i64"), y + i * depth * 4
         row = (row < 0).choose(row + rows, row)
         for valid in c.cases(((row > -1) & (row < rows)).cast("zext", "i64"), (0, 1)):

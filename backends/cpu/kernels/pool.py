@@ -12,7 +12,7 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -199,3 +199,8 @@ def by_rows(body: Kernel, variant: tuple[Any, ...], cost: int, *arguments: float
     """
     each = max(16384 // max(cost, 1), 1)
     return lambda rows: body(variant, -(-rows // each), *arguments, rows, each)
+
+
+def own_rows(c: Code, rows: Value, each: Value) -> Iterator[Value]:
+    """In such a kernel, the loop over this task's rows."""
+    return c.range(c.index * each, ((c.index + 1) * each).min(rows))

@@ -5,6 +5,7 @@ from functools import reduce
 from mlx_driver.backends.cpu.kernels.formats import SIZES, load
 from mlx_driver.backends.cpu.kernels.ir import Code, Value, Variable
 from mlx_driver.backends.cpu.kernels.jit import kernel
+from mlx_driver.backends.cpu.kernels.pool import own_rows
 
 ROWS = 4  # Rows of a state that advance together: each alone would wait on its own sums.
 MAX_DIM, MAX_TAPS = 256, 8  # The loops over both are unrolled.
@@ -25,7 +26,7 @@ def convolve(
     each: Value,
 ) -> None:
     """Each channel by its own taps, from [batch, length + taps - 1, channels]. Bias is float32."""
-    for row in c.range(c.index * each, ((c.index + 1) * each).min(rows)):
+    for row in own_rows(c, rows, each):
         first = row + row // length * (taps - 1)
         for at in c.range(0, channels, c.lanes):
             mixed = load(weights + at * (taps * SIZES[dtype]), dtype, taps * c.lanes)

@@ -1,10 +1,11 @@
 """Everything between the matrix products: activations, arithmetic, norms, rotation and copies."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from mlx_driver.backends.cpu.kernels.ir import Code, Value, Variable
 from mlx_driver.backends.cpu.kernels.jit import kernel
+from mlx_driver.backends.cpu.kernels.pool import own_rows
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
@@ -55,10 +56,6 @@ FORMULAS: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _rows(c: Code, rows: Value, each: Value) -> Iterator[Value]:
-    return c.range(c.index * each, ((c.index + 1) * each).min(rows))
-
-
 @kernel("pipifpiii")
 def elementwise(
     c: Code,
@@ -75,7 +72,7 @@ def elementwise(
     each: Value,
 ) -> None:
     """The second operand is "rows" at `b`, "one" float at `b` for each row, or the "number"."""
-    for row in _rows(c, rows, each):
+    for row in own_rows(c, rows, each):
         second = b + row * b_stride
         for i, mask in c.across(width):
             first = (a + row * a_stride + i * 4).load("float", c.lanes, mask)
@@ -123,7 +120,7 @@ def normalize(
             value = value * read(weight, i, mask) if weighted else value
             (out + i * 4).store(value + read(bias, i, mask) if biased else value, mask)
 
-    for row in _rows(c, rows, each):
+    for row in own_rows(c, rows, each):
         one(x + row * stride, y + row * width * 4)
 
 
@@ -161,7 +158,7 @@ def rotate(
 ) -> None:
     """RoPE. A row of the batch starts at `offset` plus its int32 in `offsets`."""
     half = rotated // 2
-    for token in _rows(c, tokens, each):
+    for token in own_rows(c, tokens, each):
         batch, at = token // length, token % length
         start = (offsets + batch * offset_stride).load("i32").cast("sext", "i64") + offset
         position = (start + at).cast("sitofp", "float") * scale
@@ -202,7 +199,7 @@ def copy(
     each: Value,
 ) -> None:
     """Copy [rows / inner, inner, width] elements, between any strides of the first two axes."""
-    for row in _rows(c, rows, each):
+    for row in own_rows(c, rows, each):
         source = x + row // inner * x_outer + row % inner * x_inner
         out = y + row // inner * y_outer + row % inner * y_inner
         for i, mask in c.across(width):
