@@ -32,7 +32,7 @@ class Weights:
         self.sources = _sources(layer)
         weight, scales, biases, bias = self.sources
         self.matrix: matmul.Matrix | None = None
-        flat = isinstance(layer, nn.Conv2d)
+        flat = isinstance(layer, nn.Conv1d | nn.Conv2d)
         rows = len(weight) if flat else math.prod(weight.shape[:-1])
         if not weight.size or (bias is not None and bias.size != rows):
             return
@@ -127,27 +127,20 @@ def _patches(layer: nn.Module, x: mx.array) -> Any:
 
 def _depthwise(layer: nn.Module, given: mx.array) -> Any:
     needs_values("a convolution along the sequence")
-    weight = layer["weight"]
-    channels, taps, _ = weight.shape
-    if (layer.groups, layer.stride, layer.padding, layer.dilation) != (channels, 1, 0, 1):
+    channels, taps, inputs = layer["weight"].shape
+    plain = (layer.stride, layer.padding, layer.dilation) == (1, 0, 1)
+    if not plain or layer.groups != channels or inputs > 1:
         return None
-    if channels % target().lanes or taps > recurrent.MAX_TAPS or weight.dtype not in FLOATS:
+    if channels % target().lanes or taps > recurrent.MAX_TAPS:
         return None
-    if (
-        given.ndim != 3
-        or given.shape[1] < taps
-        or given.shape[2] != channels
-        or weight.shape[2] > 1
-    ):
+    if given.ndim != 3 or given.shape[1] < taps or given.shape[2] != channels:
         return None
-    x, bias = adopt(given), adopt(layer.get("bias", _zeros(channels)))
-    if x is None or bias is None or bias.shape != (channels,):
+    if (matrix := _matrix(layer)) is None or (x := adopt(given)) is None:
         return None
-    _make_contiguous(layer)
-    x, bias, length = dense(x), dense(bias), x.shape[1] - taps + 1
+    x, length = dense(x), x.shape[1] - taps + 1
     y = empty((len(given), length, channels))
-    arguments = x.pointer, address(layer["weight"]), bias.pointer, y.pointer, channels, length
-    variant = FLOATS[weight.dtype], taps
+    arguments = x.pointer, matrix.weights, matrix.bias, y.pointer, channels, length
+    variant = matrix.form.dtype, taps
     launch(pool.by_rows(recurrent.convolve, variant, channels, *arguments), y.shape[:2])
     return y
 
