@@ -18,8 +18,8 @@ _CONVERSIONS = {"4-bit": ("--quantize", "--q-bits", "4"), "float32": ("--dtype",
 @functools.cache
 def locate(name: str) -> Path:
     """The folder of a hub id or a path. Every peer gets the folder, so none goes to the network."""
-    from mlx_driver.utils.checkpoint import Checkpoint
     from mlx_driver.utils.errors import DriverError
+    from mlx_driver.utils.hub.checkpoint import Checkpoint
 
     try:
         return Checkpoint.resolve(name).folder

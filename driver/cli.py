@@ -30,7 +30,7 @@ def _serve(argv: list[str]) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     add_model_arguments(parser)
     settings = settings_from(parser.parse_args(argv))
-    from mlx_driver.server import Server
+    from mlx_driver.stdio.server import Server
 
     return Server(settings).run()
 
@@ -38,7 +38,7 @@ def _serve(argv: list[str]) -> int:
 def main() -> NoReturn:
     argv = sys.argv[1:]
     if argv and argv[0] in _COMMANDS:
-        command = import_module(f"mlx_driver.{argv[0]}_command")
+        command = import_module(f"mlx_driver.commands.{argv[0]}")
         parser = argparse.ArgumentParser(f"mlx-driver {argv[0]}", description=_COMMANDS[argv[0]])
         command.add_arguments(parser)
         status = command.run(parser.parse_args(argv[1:]))

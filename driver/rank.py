@@ -8,10 +8,10 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from mlx_driver import __version__
-from mlx_driver.backends.sharding import messages
-from mlx_driver.stdio import Stdio
+from mlx_driver.backends.distributed import messages
+from mlx_driver.stdio.streams import Stdio
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.events import error_event
+from mlx_driver.utils.protocol.events import error_event
 
 
 class _Link:
@@ -57,7 +57,7 @@ def main() -> NoReturn:
         assert isinstance(setup, messages.Setup)
         if setup.version != __version__:
             raise DriverError(f"it has mlx-driver {__version__}, and rank 0 has {setup.version}")
-        from mlx_driver.backends.sharding.follower import follow
+        from mlx_driver.backends.distributed.follower import follow
 
         follow(setup, link.commands.get, link.send)
     except Exception as error:

@@ -4,8 +4,8 @@ from mlx_driver.backends.engine.job import Job, Source, Target
 from mlx_driver.handlers import prompts
 from mlx_driver.handlers.session import Session
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.events import Reply
-from mlx_driver.utils.requests import CachePrefill
+from mlx_driver.utils.protocol.events import Reply
+from mlx_driver.utils.protocol.requests import CachePrefill
 
 
 def handle(session: Session, request: CachePrefill, reply: Reply) -> None:

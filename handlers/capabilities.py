@@ -1,9 +1,9 @@
 """`capabilities`."""
 
 from mlx_driver.handlers.session import Session
-from mlx_driver.utils.events import Reply, Result
-from mlx_driver.utils.prompt.capabilities import capabilities
-from mlx_driver.utils.requests import METHODS, Capabilities
+from mlx_driver.utils.chat.capabilities import capabilities
+from mlx_driver.utils.protocol.events import Reply, Result
+from mlx_driver.utils.protocol.requests import METHODS, Capabilities
 
 PROTOCOL_VERSION = 1
 

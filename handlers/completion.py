@@ -2,8 +2,8 @@
 
 from mlx_driver.handlers import prompts, stream
 from mlx_driver.handlers.session import Session
-from mlx_driver.utils.events import Reply
-from mlx_driver.utils.requests import Generate
+from mlx_driver.utils.protocol.events import Reply
+from mlx_driver.utils.protocol.requests import Generate
 
 
 def handle(session: Session, request: Generate, reply: Reply) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mlx_driver.utils.checkpoint import Checkpoint
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.limits import enforce
-from mlx_driver.utils.requests import Options
+from mlx_driver.utils.hub.checkpoint import Checkpoint
+from mlx_driver.utils.protocol.limits import enforce
+from mlx_driver.utils.protocol.requests import Options
 
 PLAIN_MAX_TOKENS = 1000
 _SAMPLING = {"temperature": 1.0, "top_p": 0.0, "top_k": 0, "min_p": 0.0}

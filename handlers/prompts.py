@@ -8,7 +8,7 @@ from mlx_driver.backends.engine.job import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.requests import (
+from mlx_driver.utils.protocol.requests import (
     Chat,
     ConversationRequest,
     Generate,

@@ -1,11 +1,11 @@
 """`render` and `format_test`: the prompt that chat would use."""
 
-from mlx_driver.handlers import options, prompts, stream
+from mlx_driver.handlers import options, prompts, reply_stream
 from mlx_driver.handlers.session import Session
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.events import Reply, Result
-from mlx_driver.utils.requests import FormatTest, Render
-from mlx_driver.utils.results import FormatTestResult, RenderResult
+from mlx_driver.utils.protocol.events import Reply, Result
+from mlx_driver.utils.protocol.requests import FormatTest, Render
+from mlx_driver.utils.protocol.results import FormatTestResult, RenderResult
 
 
 def handle(session: Session, request: Render, reply: Reply) -> None:
@@ -16,7 +16,7 @@ def handle(session: Session, request: Render, reply: Reply) -> None:
     # Hosts throw on this method's errors only, so it finds those that generate would meet.
     prompt = prompts.encode(language, request, text)
     options.resolve(request.options, language.checkpoint, len(prompt.ids), reply.tagged)
-    stream.plan(language, request, prompt)
+    reply_stream.plan(language, request, prompt)
     reply.send(Result(RenderResult(text)))
 
 

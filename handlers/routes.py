@@ -13,8 +13,8 @@ from mlx_driver.handlers import (
     tokenize,
 )
 from mlx_driver.handlers.session import Session
-from mlx_driver.utils import requests
-from mlx_driver.utils.events import Reply
+from mlx_driver.utils.protocol import requests
+from mlx_driver.utils.protocol.events import Reply
 
 _HANDLERS: dict[type[requests.Request], Callable[[Session, Any, Reply], None]] = {
     requests.Capabilities: capabilities.handle,

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from mlx_driver.backends.engine.job import Inbox
 from mlx_driver.backends.grammar import Planner
-from mlx_driver.backends.vision.choice import is_assistant, uses_vlm
-from mlx_driver.utils.checkpoint import Checkpoint
-from mlx_driver.utils.dialect import Dialect
+from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.chat.prompter import Prompter
+from mlx_driver.utils.chat.text import Decoder
+from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.errors import Code, DriverError
-from mlx_driver.utils.events import Event, Progress, Reply, Result, error_event
-from mlx_driver.utils.prompt.prompter import Prompter
-from mlx_driver.utils.prompt.vocabulary import Vocabulary
+from mlx_driver.utils.hub.checkpoint import Checkpoint
+from mlx_driver.utils.protocol.events import Event, Progress, Reply, Result, error_event
 from mlx_driver.utils.settings import Settings
-from mlx_driver.utils.text import Decoder
 
 if TYPE_CHECKING:
-    from mlx_driver.backends.vision.placement import Placer
+    from mlx_driver.backends.model.vision.placement import Placer
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Session:
 
     def _read_processor(self, language: Language) -> None:
         if language.placer:
-            from mlx_driver.backends.vision.placement import Placer
+            from mlx_driver.backends.model.vision.placement import Placer
 
             trusted = self.settings.trust_remote_code
             language.placer.set_result(Placer(language.checkpoint, language.prompter, trusted))
@@ -121,13 +121,13 @@ class Session:
             drafter = self._find_drafter(settings.drafter) if settings.drafter else None
             self._read_processor(language)
             self._announce(Progress("load", 1, 2))
-            from mlx_driver.backends.assembly import assemble  # MLX is imported on this thread.
-            from mlx_driver.backends.sharding.team import team_for
+            from mlx_driver.backends.build import build_engine  # MLX is imported on this thread.
+            from mlx_driver.backends.distributed.process_group import process_group_for
 
             checkpoint, size = language.checkpoint, language.vocabulary.size
             with (
-                team_for(settings, checkpoint, size, self._fail) as team,
-                assemble(settings, checkpoint, drafter, size, team) as engine,
+                process_group_for(settings, checkpoint, size, self._fail) as group,
+                build_engine(settings, checkpoint, drafter, size, group) as engine,
             ):
                 gc.freeze()
                 gc.enable()

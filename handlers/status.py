@@ -2,8 +2,8 @@
 
 from mlx_driver.backends.engine.job import StatsQuery
 from mlx_driver.handlers.session import Session
-from mlx_driver.utils.events import Reply
-from mlx_driver.utils.requests import Ready, Stats
+from mlx_driver.utils.protocol.events import Reply
+from mlx_driver.utils.protocol.requests import Ready, Stats
 
 
 def ready(session: Session, request: Ready, reply: Reply) -> None:

@@ -1,84 +1,13 @@
-"""What chat, generate and completion share: from a prompt to a job, and its events to the host."""
-
-import os
-
-from msgspec.structs import replace
+"""What chat, generate and completion share: from a prompt to a job."""
 
 from mlx_driver.backends.engine.job import Job, Source
-from mlx_driver.backends.grammar import Plan
 from mlx_driver.handlers import options
 from mlx_driver.handlers.prompts import Prompt, primer_of
-from mlx_driver.handlers.session import Language, Session
-from mlx_driver.utils import log
-from mlx_driver.utils.events import Event, Finished, Reply, Text
-from mlx_driver.utils.markup import MarkupParser
-from mlx_driver.utils.requests import Chat, Generate, PromptRequest
-from mlx_driver.utils.sidecar import token_count
-
-TAIL = 64  # Enough of a prompt's last tokens to see what its template left open.
-
-
-class _Stream:
-    """Stands between the engine and the host's reply."""
-
-    def __init__(
-        self, reply: Reply, parser: MarkupParser, primer: str, uncounted: int, drafted: bool
-    ) -> None:
-        self._reply = reply
-        self._parser = parser
-        self._primer = primer  # Sent with the first text, so that an early error comes alone.
-        self._uncounted = uncounted
-        self._drafted = drafted
-        self.tagged = reply.tagged
-        self.blocked = reply.blocked
-
-    @property
-    def cancelled(self) -> bool:
-        return self._reply.cancelled
-
-    def send(self, event: Event) -> None:
-        if isinstance(event, Text):
-            self._text(event)
-        elif isinstance(event, Finished):
-            self._finish(event)
-        else:
-            self._reply.send(event)
-
-    def _text(self, event: Text) -> None:
-        text, self._primer = self._primer + event.text, ""
-        parts = self._parser.feed(text)
-        if not self.tagged:
-            parts = [Text(text)]
-        elif event.logprobs:
-            last = parts.pop() if parts and isinstance(parts[-1], Text) else None
-            parts.append(Text(last.text if isinstance(last, Text) else "", event.logprobs))
-        for part in parts:
-            self._reply.send(part)
-
-    def _finish(self, event: Finished) -> None:
-        for candidate in event.candidates or ():
-            candidate.text = self._primer + candidate.text
-        self._text(Text(""))
-        for part in self._parser.finish():
-            if self.tagged:
-                self._reply.send(part)
-        if self._parser.called and event.finish_reason == "stop":
-            event.finish_reason = "tool_calls"
-        if self._drafted and not os.environ.get("MLX_NO_STATS"):
-            log.note(
-                f"accepted {event.accepted_tokens} of {event.draft_tokens} drafted tokens;"
-                f" {event.generation_tokens} tokens in {event.decode_steps} decode steps"
-            )
-        self._reply.send(
-            replace(event, prompt_tokens=max(event.prompt_tokens - self._uncounted, 0))
-        )
-
-
-def plan(language: Language, request: PromptRequest, prompt: Prompt) -> Plan:
-    primer = primer_of(request)
-    # The tail must reach back past the primer, which has at most a token for each byte.
-    tail = language.decode(prompt.ids[-TAIL - len(primer.encode()) :])
-    return language.planner.plan(request.options, request.tools, tail, primer)
+from mlx_driver.handlers.reply_stream import ReplyStream, plan
+from mlx_driver.handlers.session import Session
+from mlx_driver.utils.protocol.events import Reply
+from mlx_driver.utils.protocol.requests import Chat, Generate
+from mlx_driver.utils.protocol.sidecar import token_count
 
 
 def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Reply) -> None:
@@ -94,7 +23,7 @@ def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Rep
     session.inbox.put(
         Job(
             prompt.ids,
-            _Stream(reply, planned.parser(), primer_of(request), uncounted, drafted),
+            ReplyStream(reply, planned.parser(), primer_of(request), uncounted, drafted),
             language.decode,
             marks=prompt.marks,
             options=resolved,

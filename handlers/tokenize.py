@@ -3,9 +3,9 @@
 from mlx_driver.handlers import prompts
 from mlx_driver.handlers.session import Session
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.events import Reply, Result
-from mlx_driver.utils.requests import Tokenize
-from mlx_driver.utils.results import TokenizeResult
+from mlx_driver.utils.protocol.events import Reply, Result
+from mlx_driver.utils.protocol.requests import Tokenize
+from mlx_driver.utils.protocol.results import TokenizeResult
 
 
 def handle(session: Session, request: Tokenize, reply: Reply) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 from tokenizers import AddedToken
 
 from mlx_driver.backends.grammar import Planner
-from mlx_driver.utils.dialect import Dialect
-from mlx_driver.utils.events import Reasoning, Text, ToolCall
-from mlx_driver.utils.requests import Options
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.protocol.events import Reasoning, Text, ToolCall
+from mlx_driver.utils.protocol.requests import Options
 from tests.schemas import record
 from tests.tiny_models import EOS_ID, PAD_ID, _tokenizer
 

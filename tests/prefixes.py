@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_driver.backends.cache.prefix import Prefix, Span
+from mlx_driver.backends.prefix_cache.prefix import Prefix, Span
 
 DTYPES = (mx.float32, mx.bfloat16, mx.float16, mx.uint32)
 

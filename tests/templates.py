@@ -6,10 +6,10 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from mlx_driver.utils.dialect import Dialect
-from mlx_driver.utils.prompt.prompter import Prompter
-from mlx_driver.utils.prompt.vocabulary import Vocabulary
-from mlx_driver.utils.requests import ConversationRequest
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.chat.prompter import Prompter
+from mlx_driver.utils.chat.vocabulary import Vocabulary
+from mlx_driver.utils.protocol.requests import ConversationRequest
 from tests.tiny_models import TEMPLATE as CHATML
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<image>", "[INST]", "[/INST]"]

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mlx_driver.backends.assembly import choose_ops
-from mlx_driver.backends.base import Feed
-from mlx_driver.backends.cache import blocks, format
-from mlx_driver.backends.cache.prefix import Prefix
-from mlx_driver.backends.mlx_lm import TextBackend
-from mlx_driver.backends.ops import Ops
-from mlx_driver.backends.runner import Runner
+from mlx_driver.backends.build import choose_ops
+from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.mlx_lm import TextBackend
+from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.prefix_cache import blocks, format
+from mlx_driver.backends.prefix_cache.prefix import Prefix
 from mlx_driver.utils.settings import Settings
 from tests.random_models import CONFIG, build, error
 

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mlx_driver.backends.cache import disk, folder
-from mlx_driver.backends.cache.disk import DiskTier
-from mlx_driver.backends.cache.prefix import common_length
-from mlx_driver.backends.cache.writer import Writer
+from mlx_driver.backends.prefix_cache import disk, folder
+from mlx_driver.backends.prefix_cache.disk import DiskTier
+from mlx_driver.backends.prefix_cache.prefix import common_length
+from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.files import try_lock
 from mlx_driver.utils.sizes import parse_size
 from tests.conftest import TEXT_KINDS

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 
-from mlx_driver.backends.cache import fingerprint as fingerprints
-from mlx_driver.backends.cache import writer as writers
-from mlx_driver.backends.cache.fingerprint import fingerprint, same_model
-from mlx_driver.backends.cache.format import Reader
-from mlx_driver.backends.cache.host_files import MAX_CHECKPOINTS, HostFiles
-from mlx_driver.backends.cache.writer import Writer
-from mlx_driver.utils.checkpoint import Checkpoint
+from mlx_driver.backends.prefix_cache import fingerprint as fingerprints
+from mlx_driver.backends.prefix_cache import writer as writers
+from mlx_driver.backends.prefix_cache.fingerprint import fingerprint, same_model
+from mlx_driver.backends.prefix_cache.format import Reader
+from mlx_driver.backends.prefix_cache.host_files import MAX_CHECKPOINTS, HostFiles
+from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.files import replacing
+from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
 from tests.prefixes import checked_length, flip, keys_of, prefix_for
 

@@ -10,7 +10,7 @@ from tests.conftest import TEXT_KINDS
 from tests.host import Host, assistant, chat, command, system, user
 
 BROKEN = """
-from mlx_driver.backends.cache import prefix
+from mlx_driver.backends.prefix_cache import prefix
 
 right = prefix.common_length
 prefix.common_length = lambda a, b: min(right(a, b) + 4, len(a), len(b))

@@ -16,11 +16,19 @@ from mlx_lm.models import gated_delta, ssm
 
 pytest.importorskip("llvmlite")
 
-from mlx_driver.backends.cpu import accelerate
-from mlx_driver.backends.cpu.kernels import attention, jit, keep, matmul, pool, recurrent, rowwise
-from mlx_driver.backends.cpu.kernels.formats import Format
-from mlx_driver.backends.cpu.kernels.ir import Target
-from mlx_driver.backends.cpu.tensor import Tensor, adopt
+from mlx_driver.backends.device.cpu import accelerate
+from mlx_driver.backends.device.cpu.kernels import (
+    attention,
+    jit,
+    kv_write,
+    matmul,
+    pool,
+    recurrent,
+    rowwise,
+)
+from mlx_driver.backends.device.cpu.kernels.formats import Format
+from mlx_driver.backends.device.cpu.kernels.ir import Target
+from mlx_driver.backends.device.cpu.tensor import Tensor, adopt
 
 pytestmark = pytest.mark.skipif(jit.host() is None, reason="this processor runs stock MLX")
 
@@ -238,7 +246,7 @@ def test_kernels_compile_for_aarch64():
         (pool.dispatch, ()),
         (matmul.multiply, (packed, False, True)),
         (attention.attend, (half, packed, 64, 64, True)),
-        (keep.keep, (half, packed, 64, 64)),
+        (kv_write.write, (half, packed, 64, 64)),
         (recurrent.scan, (32, True, False)),
         (recurrent.convolve, ("bfloat16", 4)),
         (rowwise.rotate, (64, 64, False)),
@@ -256,7 +264,7 @@ def test_kernels_for_narrower_vectors(lanes, registers):
         jit.target(), cpu="haswell", features="", lanes=lanes, registers=registers
     )
     script = (
-        "import sys, pytest; from mlx_driver.backends.cpu.kernels import jit; "
+        "import sys, pytest; from mlx_driver.backends.device.cpu.kernels import jit; "
         f"Target = jit.Target; jit.host(); jit.host = lambda: {narrow!r}; sys.exit(pytest.main())"
     )
     chosen = "linear or quantised or expression or attention or scan or depthwise or any_bit"
@@ -268,7 +276,7 @@ def test_kernels_for_narrower_vectors(lanes, registers):
 
 def test_the_kernel_cache_is_reused_repaired_and_optional(tmp_path):
     script = (
-        "import mlx.core as mx; from mlx_driver.backends.cpu.tensor import adopt; "
+        "import mlx.core as mx; from mlx_driver.backends.device.cpu.tensor import adopt; "
         "print((adopt(mx.ones(3)) + 2).tolist())"
     )
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_driver.utils import decoding
+from mlx_driver.stdio.framing import Framer
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.framing import Framer
-from mlx_driver.utils.requests import METHODS
+from mlx_driver.utils.protocol import decoding
+from mlx_driver.utils.protocol.requests import METHODS
 from tests.host import Host
 
 WORDS = ["", "\0", "\x1e", "\ud83d", "<|im_end|>", "<tool_call>", "<think>", "{", "(", "a", "1"]

@@ -95,7 +95,7 @@ def test_a_request_that_can_never_fit_is_refused_and_others_queue(tiny):
 
 
 FAULTY = """
-from mlx_driver.backends.runner import Runner
+from mlx_driver.backends.model.runner import Runner
 from mlx_driver.cli import main
 
 stock = Runner._run

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlx_driver.stdio.framing import Framer
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.framing import Framer
-from mlx_driver.utils.limits import LIMITS
+from mlx_driver.utils.protocol.limits import LIMITS
 
 GOOD = {"method": "ready"}
 LINE = json.dumps(GOOD).encode() + b"\n"

@@ -6,10 +6,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_driver.backends.base import Feed
-from mlx_driver.backends.mlx_lm import TextBackend
-from mlx_driver.backends.ops import Ops
-from mlx_driver.backends.runner import Runner
+from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.mlx_lm import TextBackend
+from mlx_driver.backends.model.runner import Runner
 from tests.random_models import TOKENS, build, error, stock_logits
 
 pytestmark = pytest.mark.usefixtures("no_compiler")

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.limits import LIMITS
+from mlx_driver.utils.protocol.limits import LIMITS
 from tests.dialects import ARGUMENTS, CALLS, EOS_IDS, WEATHER, Model, json_format, model, parse
 from tests.schemas import SCHEMAS, Owner, record
 from tests.tiny_models import _tokenizer

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mlx_driver.utils import images
+from mlx_driver.backends.model.vision import images
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.limits import LIMITS
+from mlx_driver.utils.protocol.limits import LIMITS
 
 RED, BLUE, WHITE, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0)
 

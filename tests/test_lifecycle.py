@@ -107,8 +107,8 @@ def test_a_signal_during_the_imports_is_no_traceback(model):
     script = (
         "import signal, sys\n"
         "from mlx_driver.cli import main\n"
-        "sys.addaudithook(lambda event, args: event == 'import' and args[0] == 'mlx_driver.server'"
-        " and signal.raise_signal(signal.SIGINT))\n"
+        "sys.addaudithook(lambda event, args: event == 'import'"
+        " and args[0] == 'mlx_driver.stdio.server' and signal.raise_signal(signal.SIGINT))\n"
         "main()"
     )
     done = subprocess.run([sys.executable, "-c", script, model], input=b"", capture_output=True)

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from mlx_driver.utils.limits import LIMITS
-from mlx_driver.utils.text import Decoder, TextStream
+from mlx_driver.utils.chat.text import Decoder, TextStream
+from mlx_driver.utils.protocol.limits import LIMITS
 from tests.host import Host, chat, generate, user
 
 HUGE = {"type": "json_schema", "schema": {"description": "a" * LIMITS.schema_bytes}}
@@ -26,7 +26,7 @@ REFUSALS = {
 }
 # Short reservations and a short backlog bring on at once what takes long replies otherwise.
 CRAMPED = """
-from mlx_driver import outbox
+from mlx_driver.stdio import outbox
 from mlx_driver.backends.engine import scheduler
 from mlx_driver.cli import main
 

@@ -13,9 +13,9 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import convert, load
 
-from mlx_driver.backends.loading import check_model, load_text_model, select_device
-from mlx_driver.utils.checkpoint import UNBOUNDED_CONTEXT, Checkpoint
+from mlx_driver.backends.model.loading import check_model, load_text_model, select_device
 from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.hub.checkpoint import UNBOUNDED_CONTEXT, Checkpoint
 from mlx_driver.utils.settings import Settings
 from tests import oracle
 from tests.adapters import write_adapter
@@ -248,7 +248,7 @@ def test_mlx_lm_imports_lightly_under_any_file_limit_and_still_works_in_full(tin
 import resource, sys
 from concurrent.futures import ThreadPoolExecutor
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-from mlx_driver.backends.libraries import lm_module
+from mlx_driver.backends.device.libraries import lm_module
 list(ThreadPoolExecutor().map(lm_module, ["utils", "models.cache", "tool_parsers.json_tools"] * 2))
 assert not {{"transformers", "huggingface_hub"}} & sys.modules.keys()
 import mlx_lm.generate

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_driver.backends.libraries import lm_module
-from mlx_driver.utils.dialect import FAMILIES, HARMONY, Dialect
+from mlx_driver.backends.device.libraries import lm_module
+from mlx_driver.utils.chat.dialect import FAMILIES, HARMONY, Dialect
 from tests.dialects import ARGUMENTS, CALLS, WEATHER, json_format, model, parse
 
 CALL = CALLS["json_tools"]

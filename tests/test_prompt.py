@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from mlx_driver.utils.chat import encoder
+from mlx_driver.utils.chat.capabilities import capabilities, describe
+from mlx_driver.utils.chat.escape import ESCAPE
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.prompt import encoder
-from mlx_driver.utils.prompt.capabilities import capabilities, describe
-from mlx_driver.utils.prompt.escape import ESCAPE
 from tests.templates import (
     SPECIAL,
     TEMPLATES,

@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import snapshot_download
 from mlx_lm.utils import load_tokenizer
 
+from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.prompt.vocabulary import Vocabulary
 from mlx_driver.utils.user_cache import UNUSED_FOR, cache_folder, remembered
 from tests.templates import byte_level, load_prompter, render, say, tool, write_tokenizer
 
@@ -47,8 +47,8 @@ def test_a_real_model_gives_stock_ids_from_a_cold_and_a_warm_cache():
 def test_a_warm_start_imports_neither_transformers_nor_mlx(folder):
     Vocabulary.load(folder, False)
     script = (
-        "import sys, pathlib, mlx_driver.utils.prompt.capabilities\n"
-        "from mlx_driver.utils.prompt.vocabulary import Vocabulary\n"
+        "import sys, pathlib, mlx_driver.utils.chat.capabilities\n"
+        "from mlx_driver.utils.chat.vocabulary import Vocabulary\n"
         "Vocabulary.load(pathlib.Path(sys.argv[1]), False)\n"
         "print(sorted({'transformers', 'mlx', 'tokenizers'} & set(sys.modules)))"
     )

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from mlx_driver.utils.events import Meta
-from mlx_driver.utils.requests import METHODS, Options
+from mlx_driver.utils.protocol.events import Meta
+from mlx_driver.utils.protocol.requests import METHODS, Options
 from tests.conftest import SMOL
 from tests.host import Host
 

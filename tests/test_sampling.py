@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from mlx_lm import sample_utils
 
 from mlx_driver.backends.engine.sampling import Sampler
-from mlx_driver.utils.requests import Options
-from mlx_driver.utils.text import Decoder, TextStream
+from mlx_driver.utils.chat.text import Decoder, TextStream
+from mlx_driver.utils.protocol.requests import Options
 from tests import oracle, tiny_models
 from tests.conftest import SMOL
 from tests.host import Host, chat, generate, user

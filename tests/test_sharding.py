@@ -13,9 +13,9 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from mlx_driver.backends.cache.state import State
-from mlx_driver.backends.sharding import ring_timer
-from mlx_driver.backends.sharding.leader import LeadState
+from mlx_driver.backends.distributed import ring_timer
+from mlx_driver.backends.distributed.leader import LeadState
+from mlx_driver.backends.kv.state import State
 from mlx_driver.utils.sizes import parse_size
 from tests import oracle, tiny_models
 from tests.host import Host, command, generate, system, user
@@ -182,7 +182,9 @@ def test_idle_ranks_listen_on_nothing_and_use_no_processor(driver, models):
     assert [sum(rank.cpu_times()[:2]) for rank in ranks] == pytest.approx(before, abs=0.1)
 
 
-IMPATIENT = "from mlx_driver.backends.sharding import team\nteam.MISSED_BEATS = {}"
+IMPATIENT = (
+    "from mlx_driver.backends.distributed import process_group\nprocess_group.MISSED_BEATS = {}"
+)
 
 
 @pytest.mark.parametrize(
@@ -225,9 +227,10 @@ def test_a_rank_that_dies_as_the_ring_forms_is_an_error(models, tmp_path):
     # The listener stands in for the dead rank's port, which spares the test MLX's retries.
     code = f"""
 import psutil, socket
-from mlx_driver.backends.sharding import ring, team
+from mlx_driver.backends.distributed import ring
+from mlx_driver.backends.distributed import process_group
 ring.ring_timer.__file__, join = {str(timer)!r}, ring.join
-team.Team.tell = lambda *_: psutil.Process().children()[0].kill()
+process_group.ProcessGroup.tell = lambda *_: psutil.Process().children()[0].kill()
 def alone(rank, addresses, sharers):
     with socket.create_server(("127.0.0.1", 0)) as other:
         return join(rank, [addresses[0], [f"127.0.0.1:{{other.getsockname()[1]}}"]], sharers)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from mlx_driver.backends.engine.drafts import best_width
-from mlx_driver.backends.engine.step_cost import StepCost
+from mlx_driver.backends.engine.speculation.drafts import best_width
+from mlx_driver.backends.engine.speculation.step_cost import StepCost
 
 # The time of a step with so many draft tokens, as a multiple of a plain step's.
 DEVICES = {

@@ -10,10 +10,10 @@ from importlib import metadata
 import mlx.core as mx
 import pytest
 
-from mlx_driver.utils.events import Alternative, Finished, Logprob, Timings
-from mlx_driver.verify.agreement import compare
-from mlx_driver.verify.client import Reply
-from mlx_driver.verify.outcome import Failure
+from mlx_driver.commands.verify.agreement import compare
+from mlx_driver.commands.verify.client import Reply
+from mlx_driver.commands.verify.outcome import Failure
+from mlx_driver.utils.protocol.events import Alternative, Finished, Logprob, Timings
 from tests.host import command
 
 SHORTCUTS = {"batched", "speculative", "warm from a file", "warm from memory"}
@@ -161,8 +161,8 @@ def test_a_file_that_is_no_recording_is_refused_in_one_line(model):
 LAX = """
 import secrets
 from mlx_driver.handlers import options, prompts
-from mlx_driver.utils import decoding
-from mlx_driver.utils.prompt.escape import Escaper
+from mlx_driver.utils.protocol import decoding
+from mlx_driver.utils.chat.escape import Escaper
 
 decode, encode = decoding.decode, prompts.encode
 
@@ -191,8 +191,8 @@ def test_a_lax_driver_fails_the_checks_of_requests(faulty):
 
 
 WRONG = """
-from mlx_driver.backends.cache.state import State
-from mlx_driver.backends.runner import Runner
+from mlx_driver.backends.kv.state import State
+from mlx_driver.backends.model.runner import Runner
 
 forward, restore, rewind = Runner.forward, State.restore, State.rewind
 
@@ -223,9 +223,9 @@ def test_shortcuts_that_change_a_reply_fail(faulty):
 
 
 IDLE = """
-from mlx_driver.backends.cache.memory import MemoryTier
-from mlx_driver.backends.cache.tiers import Tiers
-from mlx_driver.backends.engine.drafts import Drafts
+from mlx_driver.backends.prefix_cache.tree import MemoryTier
+from mlx_driver.backends.prefix_cache.tiers import Tiers
+from mlx_driver.backends.engine.speculation.drafts import Drafts
 from mlx_driver.backends.engine.scheduler import Scheduler
 
 plan = Scheduler.plan

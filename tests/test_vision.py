@@ -9,7 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
-from mlx_driver.backends.vision.memo import Memo
+from mlx_driver.backends.model.vision.memo import Memo
 from tests import tiny_vision
 from tests.host import Host, assistant, chat, command, user
 from tests.test_images import declaring
@@ -129,9 +129,9 @@ def test_bad_images_are_named_and_the_next_request_works(host, tmp_path):
 def test_a_follow_up_skips_decoding_the_processor_and_the_tower(model, tmp_path):
     """With no room for the tower's inputs, they are made again for the tiles that need them."""
     counting = prelude("""
-from mlx_driver.backends import mlx_vlm
-from mlx_driver.backends.vision import pictures
-from mlx_driver.utils import images
+from mlx_driver.backends.model import mlx_vlm
+from mlx_driver.backends.model.vision import pictures
+from mlx_driver.backends.model.vision import images
 def count(owner, name, word):
     inner = getattr(owner, name)
     setattr(owner, name, lambda *a: (print(word, file=sys.stderr, flush=True), inner(*a))[1])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlx_driver.backends.vision.families import _FAMILIES
+from mlx_driver.backends.model.vision.families import _FAMILIES
 from tests import tiny_vision
 from tests.host import Host, assistant, chat, user
 from tests.tiny_vision import picture, showing

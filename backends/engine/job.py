@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Protocol
 
-from mlx_driver.utils.events import Reply
+from mlx_driver.utils.chat.text import Decoder
 from mlx_driver.utils.files import Stamp
-from mlx_driver.utils.requests import Options
-from mlx_driver.utils.text import Decoder
+from mlx_driver.utils.protocol.events import Reply
+from mlx_driver.utils.protocol.requests import Options
 
 if TYPE_CHECKING:
-    from mlx_driver.backends.cache.prefix import Keys
     from mlx_driver.backends.grammar import Constraint
+    from mlx_driver.backends.prefix_cache.prefix import Keys
 
 
 class Media(Protocol):

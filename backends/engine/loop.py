@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from mlx_driver.backends.base import Feed
-from mlx_driver.backends.engine.beam import BeamTask
-from mlx_driver.backends.engine.drafts import Drafts
+from mlx_driver.backends.device.memory import Memory
+from mlx_driver.backends.engine.beams import BeamTask
 from mlx_driver.backends.engine.job import Inbox, Job, StatsQuery
 from mlx_driver.backends.engine.reuse import Reuse
 from mlx_driver.backends.engine.saving import repair_job, save
 from mlx_driver.backends.engine.scheduler import Scheduler
 from mlx_driver.backends.engine.sequence import Row
+from mlx_driver.backends.engine.speculation.drafts import Drafts
 from mlx_driver.backends.engine.task import Task
-from mlx_driver.backends.memory import Memory
-from mlx_driver.backends.runner import Runner
-from mlx_driver.utils.events import Progress, Result, error_event
-from mlx_driver.utils.results import CacheStats, QueueStats, StatsResult
+from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.runner import Runner
+from mlx_driver.utils.protocol.events import Progress, Result, error_event
+from mlx_driver.utils.protocol.results import CacheStats, QueueStats, StatsResult
 
 if TYPE_CHECKING:
-    from mlx_driver.backends.vision.alone import Alone
+    from mlx_driver.backends.model.vision.alone import Alone
 
 Step = dict[Task, list[Row]]
 PAUSE = 0.01  # Seconds between looks at replies that wait for the host to read.

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable
 
-from mlx_driver.backends.cache.host_files import HostFiles
-from mlx_driver.backends.cache.prefix import Keys, Prefix, common_length
-from mlx_driver.backends.cache.state import SPAN
-from mlx_driver.backends.cache.tiers import Tiers
 from mlx_driver.backends.engine.job import Source, Target
 from mlx_driver.backends.engine.sequence import Sequence
 from mlx_driver.backends.engine.task import Task
+from mlx_driver.backends.kv.state import SPAN
+from mlx_driver.backends.prefix_cache.host_files import HostFiles
+from mlx_driver.backends.prefix_cache.prefix import Keys, Prefix, common_length
+from mlx_driver.backends.prefix_cache.tiers import Tiers
 
 WORTH_WAITING = 16  # The fewest shared tokens for which one prefill waits for another.
 LEADING_MARKS, LATEST_MARKS = 2, 4

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.utils.requests import Options
+from mlx_driver.utils.protocol.requests import Options
 
 BLOCK = 256
 GREEDY_BELOW = 1e-5

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from mlx_driver.backends.cache.host_files import HostFiles
-from mlx_driver.backends.cache.prefix import Prefix
 from mlx_driver.backends.engine.job import Job, Target
 from mlx_driver.backends.engine.task import Task
+from mlx_driver.backends.prefix_cache.host_files import HostFiles
+from mlx_driver.backends.prefix_cache.prefix import Prefix
 from mlx_driver.utils import log
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.events import Error, Event, Result, error_event
-from mlx_driver.utils.requests import Options
-from mlx_driver.utils.results import CachePrefillResult
+from mlx_driver.utils.protocol.events import Error, Event, Result, error_event
+from mlx_driver.utils.protocol.requests import Options
+from mlx_driver.utils.protocol.results import CachePrefillResult
 
 
 class _Unasked:

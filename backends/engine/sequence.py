@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mlx_driver.backends.cache.prefix import Keys
-from mlx_driver.backends.cache.state import Savepoint, State
 from mlx_driver.backends.engine.job import Job
-from mlx_driver.utils.events import FinishReason, Logprob
-from mlx_driver.utils.text import TextStream
+from mlx_driver.backends.kv.state import Savepoint, State
+from mlx_driver.backends.prefix_cache.prefix import Keys
+from mlx_driver.utils.chat.text import TextStream
+from mlx_driver.utils.protocol.events import FinishReason, Logprob
 
 
 class Sequence:

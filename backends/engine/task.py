@@ -5,13 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from mlx_driver.backends.cache.prefix import Checkpoint
-from mlx_driver.backends.cache.state import State
 from mlx_driver.backends.engine.job import Job, Target
 from mlx_driver.backends.engine.sampling import Sampler, best, log_softmax
 from mlx_driver.backends.engine.sequence import Row, Sequence
-from mlx_driver.backends.runner import Runner
-from mlx_driver.utils.events import Alternative, Candidate, Finished, Logprob, Text, Timings
+from mlx_driver.backends.kv.state import State
+from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.prefix_cache.prefix import Checkpoint
+from mlx_driver.utils.protocol.events import (
+    Alternative,
+    Candidate,
+    Finished,
+    Logprob,
+    Text,
+    Timings,
+)
 
 
 class Task:

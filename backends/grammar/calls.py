@@ -11,11 +11,11 @@ from typing import Any
 
 from mlx_driver.backends.grammar.lark import Lark, quote
 from mlx_driver.backends.grammar.schema import DEFINITIONS, Schema, enforceable, walk
-from mlx_driver.backends.tool_parsers import sendable
-from mlx_driver.utils.dialect import CONSTRAIN, MESSAGE, Dialect
+from mlx_driver.backends.grammar.tool_parsers import sendable
+from mlx_driver.utils.chat.dialect import CONSTRAIN, MESSAGE, Dialect
+from mlx_driver.utils.chat.markup import Call
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.limits import LIMITS
-from mlx_driver.utils.markup import Call
+from mlx_driver.utils.protocol.limits import LIMITS
 
 
 @dataclass(frozen=True)

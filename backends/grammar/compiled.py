@@ -9,12 +9,12 @@ import numpy as np
 
 from mlx_driver.backends.grammar.calls import CallSyntax
 from mlx_driver.backends.grammar.lark import Lark
+from mlx_driver.backends.grammar.tool_parsers import Functions
 from mlx_driver.backends.grammar.vocabulary import Mask, Vocabulary
-from mlx_driver.backends.tool_parsers import Functions
-from mlx_driver.utils.dialect import Dialect
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.chat.markup import Call
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.markup import Call
-from mlx_driver.utils.requests import ResponseFormat
+from mlx_driver.utils.protocol.requests import ResponseFormat
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

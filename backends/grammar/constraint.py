@@ -14,7 +14,7 @@ import numpy as np
 
 from mlx_driver.backends.grammar.compiled import Grammar, complaint
 from mlx_driver.backends.grammar.vocabulary import Mask, Vocabulary
-from mlx_driver.utils.dialect import Block
+from mlx_driver.utils.chat.dialect import Block
 from mlx_driver.utils.errors import DriverError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 from mlx_driver.backends.grammar.schema import Schema, enforceable
 from mlx_driver.backends.grammar.vocabulary import Vocabulary
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.requests import (
+from mlx_driver.utils.protocol.requests import (
     JsonSchemaFormat,
     LarkFormat,
     RegexFormat,

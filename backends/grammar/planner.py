@@ -12,13 +12,13 @@ from tokenizers import Tokenizer
 
 from mlx_driver.backends.grammar.compiled import Grammar
 from mlx_driver.backends.grammar.constraint import Constraint, Rules
+from mlx_driver.backends.grammar.tool_parsers import Functions, functions_of, read_calls
 from mlx_driver.backends.grammar.vocabulary import Vocabulary
-from mlx_driver.backends.tool_parsers import Functions, functions_of, read_calls
-from mlx_driver.utils.dialect import ASSISTANT, CHANNEL, JSON_TOOLS, MESSAGE, Dialect
+from mlx_driver.utils.chat.dialect import ASSISTANT, CHANNEL, JSON_TOOLS, MESSAGE, Dialect
+from mlx_driver.utils.chat.markup import MarkupParser
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.limits import enforce
-from mlx_driver.utils.markup import MarkupParser
-from mlx_driver.utils.requests import NamedTool, Options, ResponseFormat, TextFormat, Tool
+from mlx_driver.utils.protocol.limits import enforce
+from mlx_driver.utils.protocol.requests import NamedTool, Options, ResponseFormat, TextFormat, Tool
 
 _KEPT_GRAMMARS = 32
 

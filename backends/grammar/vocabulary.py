@@ -10,8 +10,8 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from mlx_driver.utils.chat.encoder import token_ids
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.prompt.encoder import token_ids
 from mlx_driver.utils.user_cache import remembered
 
 if TYPE_CHECKING:

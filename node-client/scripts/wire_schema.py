@@ -6,8 +6,9 @@ from typing import get_args
 
 import msgspec
 
-from mlx_driver.utils import events, limits, requests, results, settings
-from mlx_driver.utils.prompt.capabilities import CapabilitiesResult
+from mlx_driver.utils import settings
+from mlx_driver.utils.chat.capabilities import CapabilitiesResult
+from mlx_driver.utils.protocol import events, limits, requests, results
 
 
 class TokenOrPair:

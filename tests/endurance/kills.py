@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from mlx_driver.backends.cache.format import Reader
+from mlx_driver.backends.prefix_cache.format import Reader
 from tests import tiny_models
 from tests.host import Host, chat, system, user
 

@@ -1,1 +1,0 @@
-"""Model state per sequence, and its reuse between requests."""

@@ -1,0 +1,1 @@
+"""Array operations for each kind of device, behind one interface."""

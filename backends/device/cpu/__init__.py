@@ -1,0 +1,22 @@
+"""The fast path for Linux CPUs: native kernels behind the operations that models are made of."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_driver.backends.device.cpu import functions, layers, pages
+from mlx_driver.backends.device.cpu.kernels import jit
+from mlx_driver.backends.device.cpu.ops import CpuOps
+from mlx_driver.backends.device.ops import Ops
+
+
+def accelerate(model: nn.Module) -> Ops:
+    """Give `model`, whose weights are evaluated, kernels. Other models compute as before."""
+    if jit.host() is None:
+        return Ops()
+    modules = model.modules()
+    functions.install({type(module) for module in modules})
+    for module in modules:
+        layers.convert(module)
+    arrays = [x for module in modules for x in module.values() if type(x) is mx.array]
+    pages.enlarge(arrays)
+    return CpuOps(narrow=max(arrays, key=lambda x: x.nbytes).dtype != mx.float32)

@@ -1,0 +1,243 @@
+"""Kernels behind MLX's own functions. They act on Tensors only: other arrays go to MLX as ever."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_driver.backends.device.cpu import scans
+from mlx_driver.backends.device.cpu.kernels import attention, pool, rowwise
+from mlx_driver.backends.device.cpu.kernels.formats import Format
+from mlx_driver.backends.device.cpu.recording import Integers, launch, needs_values
+from mlx_driver.backends.device.cpu.tensor import (
+    HELD,
+    Held,
+    Symbol,
+    address,
+    adopt,
+    dense,
+    elementwise,
+    empty,
+    evaluated,
+    rows,
+)
+from mlx_driver.backends.device.libraries import lm_module
+
+_NO_OFFSET = np.zeros(1, np.int32)
+_ACTIVATIONS = ("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid")
+# Compiled helpers of model files whose bodies need nothing but kernels.
+_UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
+_SCANS: dict[str, Callable[..., Any]] = {
+    "gated_delta_ops": scans.gated_delta,
+    "gated_delta_chunked": scans.gated_delta,
+    "ssm_attn": scans.state_space,
+}
+_SCAN_FILES = re.compile(r"mlx_v?lm\.models\.(\w+\.)?(gated_delta|ssm)")
+
+
+def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
+    shape, factors = x.host.shape, []
+    for given in (weight, bias):
+        factor = None if given is None else adopt(given)
+        if given is not None and (factor is None or factor.host.shape != shape[-1:]):
+            return None
+        factors.append(None if factor is None else dense(factor))
+    x, stride = rows(x)
+    y = empty(shape)
+    variant = centred, weight is not None, bias is not None
+    addresses = [0 if factor is None else factor.pointer for factor in factors]
+    arguments = x.pointer, stride, *addresses, eps, y.pointer, shape[-1]
+    launch(pool.by_rows(rowwise.normalize, variant, shape[-1], *arguments), shape[:-1])
+    return y
+
+
+def rms_norm(x: Held, weight: Any, eps: float, **_: Any) -> Any:
+    return _norm(x, False, weight, None, eps)
+
+
+def layer_norm(x: Held, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
+    return _norm(x, True, weight, bias, eps)
+
+
+@functools.cache
+def _frequencies(dims: int, base: float) -> tuple[NDArray[np.float32], int]:
+    """Rounded as MLX rounds them: at late positions the last bit shows."""
+    step = np.log(np.float32(base)) / np.float32(dims // 2)
+    table = np.array(mx.exp(mx.arange(0, -(dims // 2), -1, dtype=mx.float32) * float(step)))
+    return table, address(table)
+
+
+@functools.lru_cache(64)
+def _reciprocals(periods: bytes) -> tuple[NDArray[np.float32], int]:
+    with np.errstate(divide="ignore"):
+        table = np.reciprocal(np.frombuffer(periods, np.float32))
+    return table, address(table)
+
+
+def by_head(x: Held) -> Held:
+    """[batch, heads, length, dim] with each head's vector dense."""
+    return x if x.host.strides[3] == 4 else dense(x)
+
+
+def rope(
+    x: Held,
+    dims: int,
+    *,
+    traditional: bool,
+    base: float | None,
+    scale: float,
+    offset: Any,
+    freqs: Any = None,
+    **_: Any,
+) -> Any:
+    if x.ndim != 4 or dims % 2 or not 0 < dims <= x.shape[3] or (base is None) == (freqs is None):
+        return None
+    batch, heads, length, dim = x.host.shape
+    if freqs is None:
+        table = _frequencies(dims, base)
+    elif type(freqs) is Symbol:
+        return None
+    elif freqs.shape == (dims // 2,) and (periods := adopt(freqs)) is not None:
+        table = _reciprocals(periods.host.tobytes())
+    else:
+        return None
+    offsets = _NO_OFFSET
+    if type(offset) is not int:
+        if getattr(offset, "shape", None) not in ((), (1,), (batch,)) or not evaluated(offset):
+            return None
+        offsets = offset.host if type(offset) is Integers else np.array(offset, np.int32).ravel()
+        offset = 0
+    x, y = by_head(x), empty(x.host.shape)
+    commands = pool.by_rows(
+        rowwise.rotate,
+        (dim, dims, bool(traditional)),
+        heads * dim,
+        *(x.pointer, *x.host.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
+        *(offset, scale, y.pointer, heads, length),
+    )
+    launch(commands, (batch, length), table, offsets)
+    return y
+
+
+def _by_row(x: Held) -> tuple[Held, int, int]:
+    """`x`, and how many of its rows lie from head to head and from token to token."""
+    x = by_head(x)
+    size, (_, head, token, _) = x.shape[3] * 4, x.host.strides
+    if (head % size and x.shape[1] > 1) or (token % size and x.shape[2] > 1):
+        return _by_row(dense(x))
+    return x, head // size, token // size
+
+
+def scaled_dot_product_attention(
+    q: Held, k: Any, v: Any, *, scale: float, mask: Any = None, sinks: Any = None, **_: Any
+) -> Any:
+    causal = isinstance(mask, str) and mask == "causal"
+    if not (causal or mask is None) or sinks is not None:
+        return None
+    if (k := adopt(k)) is None or (v := adopt(v)) is None or not q.ndim == k.ndim == v.ndim == 4:
+        return None
+    (batch, heads, width, key_dim), (key_heads, seen, dim) = q.shape, v.shape[1:]
+    if k.shape != (batch, key_heads, seen, key_dim) or v.shape[0] != batch or heads % key_heads:
+        return None
+    if max(key_dim, dim) > attention.MAX_DIM or (causal and width > seen):
+        return None
+    needs_values("attention that the model does by itself")
+    plain = Format("float32", 32)
+    over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0)
+    q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
+    y = empty((batch, width, heads, dim))
+    for row in range(batch):
+        q_at, k_at, v_at, y_at = (x.pointer + row * x.host.strides[0] for x in (q, k, v, y))
+        stored = k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
+        queries = q_at, *q.host.strides[1:3]
+        pool.run(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
+    return y.transpose(0, 2, 1, 3)
+
+
+def split(x: Held, indices_or_sections: Any, axis: int = 0, **_: Any) -> Any:
+    size, cuts = x.shape[axis], indices_or_sections
+    if type(cuts) is int and cuts > 0 and size % cuts == 0:
+        cuts = range(size // cuts, size, size // cuts)
+    elif not (isinstance(cuts, list | tuple) and all(type(c) is int and c >= 0 for c in cuts)):
+        return None
+    before = (slice(None),) * (axis % x.ndim)
+    return [x[(*before, slice(a, b))] for a, b in zip((0, *cuts), (*cuts, size), strict=True)]
+
+
+def expand_dims(x: Held, axis: Any, **_: Any) -> Any:
+    return x.reshape(np.expand_dims(x.host, axis).shape)
+
+
+def reshape(x: Held, shape: Any, **_: Any) -> Any:
+    return x.reshape(shape)
+
+
+def sigmoid(x: Held, **_: Any) -> Any:
+    return elementwise("sigmoid", x)
+
+
+def _dispatching(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """`fast` for a Tensor, unless it answers None."""
+
+    def function(*arguments: Any, **options: Any) -> Any:
+        if arguments and type(arguments[0]) in HELD:
+            result = fast(adopt(arguments[0]), *arguments[1:], **options)
+            if result is not None:
+                return result
+        return stock(*arguments, **options)
+
+    function.__dict__.update(getattr(stock, "__dict__", {}), __wrapped__=stock)
+    return function
+
+
+@functools.cache
+def _activations() -> dict[int, Callable[..., Any]]:
+    """Replacements, by the id of the stock function."""
+    found = {name: getattr(nn, name) for name in _ACTIVATIONS}
+    found["swiglu"] = lm_module("models.activations").swiglu
+    return {
+        id(stock): _dispatching(stock, functools.partial(elementwise, name))
+        for name, stock in found.items()
+    }
+
+
+@functools.cache
+def _install_once() -> None:
+    for fast in (rms_norm, layer_norm, rope, scaled_dot_product_attention):
+        setattr(mx.fast, fast.__name__, _dispatching(getattr(mx.fast, fast.__name__), fast))
+    for other in (split, expand_dims, reshape, sigmoid):
+        setattr(mx, other.__name__, _dispatching(getattr(mx, other.__name__), other))
+
+
+def _install_in(module: ModuleType) -> None:
+    for name, value in list(vars(module).items()):
+        if id(value) in _activations():
+            setattr(module, name, _activations()[id(value)])
+        elif name in _UNCOMPILED and type(value) is type(nn.relu):
+            # MLX keeps no reference to the plain function that Python can reach.
+            parts = value.__code__, value.__globals__, name, value.__defaults__, value.__closure__
+            setattr(module, name, _dispatching(value, FunctionType(*parts)))
+
+
+@functools.cache
+def _install_scans(module: ModuleType) -> None:
+    for name in _SCANS.keys() & vars(module).keys():
+        setattr(module, name, _dispatching(getattr(module, name), _SCANS[name]))
+
+
+def install(classes: Iterable[type]) -> None:
+    """Serve the files that define `classes`, which hold their own references to activations."""
+    _install_once()
+    names = {base.__module__ for kind in classes for base in kind.__mro__}
+    for name in names | {"mlx.nn", "mlx.nn.layers.activations"}:
+        if name in sys.modules:
+            _install_in(sys.modules[name])
+    for name in filter(_SCAN_FILES.fullmatch, list(sys.modules)):
+        _install_scans(sys.modules[name])

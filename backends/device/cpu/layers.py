@@ -1,0 +1,245 @@
+"""Gives a model's weighted layers kernels, by changing the class of each instance."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.nn.layers import distributed
+
+from mlx_driver.backends.device.cpu.kernels import matmul, pool, recurrent
+from mlx_driver.backends.device.cpu.kernels.formats import Format
+from mlx_driver.backends.device.cpu.kernels.jit import target
+from mlx_driver.backends.device.cpu.recording import Integers, launch, needs_values
+from mlx_driver.backends.device.cpu.tensor import (
+    FLOATS,
+    address,
+    adopt,
+    dense,
+    empty,
+    evaluated,
+    rows,
+)
+
+Fast = Callable[..., mx.array | None]
+
+
+@functools.cache
+def _zeros(count: int) -> mx.array:
+    return mx.array(np.zeros(count, np.float32))
+
+
+class Weights:
+    """A layer's weights as a matrix. Experts' matrices follow one another."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.sources = _sources(layer)
+        weight, scales, biases, bias = self.sources
+        self.matrix: matmul.Matrix | None = None
+        flat = isinstance(layer, nn.Conv1d | nn.Conv2d)
+        rows = len(weight) if flat else math.prod(weight.shape[:-1])
+        if not weight.size or (bias is not None and bias.size != rows):
+            return
+        if scales is None and weight.dtype in FLOATS:
+            form = Format(FLOATS[weight.dtype], weight.itemsize * 8)
+        elif biases is not None and scales.dtype == biases.dtype and scales.dtype in FLOATS:
+            form = Format(FLOATS[scales.dtype], layer.bits or 4, layer.group_size or 64)
+            if not scales.size == biases.size == weight.nbytes * 8 / form.bits / form.group:
+                return
+        else:
+            return
+        _make_contiguous(layer)
+        self.sources = _sources(layer)
+        depth = weight.nbytes * 8 // form.bits // rows
+        if bias is None or isinstance(layer, _REDUCING):
+            bias = _zeros(rows)
+        parts = [*self.sources[:3], mx.contiguous(bias.astype(mx.float32))]
+        # Objects of their own, so that the memory outlives an update of the layer's arrays.
+        self._held = [None if x is None else x.astype(x.dtype) for x in parts]
+        addresses = (0 if x is None else address(x) for x in self._held)
+        self.matrix = matmul.Matrix(form, rows, depth, *addresses)
+
+
+def _make_contiguous(layer: nn.Module) -> None:
+    """Some models transpose their weights as they load them."""
+    for name in ("weight", "scales", "biases"):
+        if layer.get(name) is not None and not memoryview(layer[name]).c_contiguous:
+            layer[name] = mx.contiguous(layer[name])
+            mx.eval(layer[name])
+
+
+def _sources(layer: nn.Module) -> tuple[Any, ...]:
+    return layer["weight"], layer.get("scales"), layer.get("biases"), layer.get("bias")
+
+
+def _matrix(layer: nn.Module) -> matmul.Matrix | None:
+    weights: Weights | None = layer.__dict__.get("_cpu")
+    if weights is None or not all(map(operator.is_, weights.sources, _sources(layer))):
+        weights = layer.__dict__["_cpu"] = Weights(layer)
+    return weights.matrix
+
+
+def _fits(matrix: matmul.Matrix, x: mx.array) -> bool:
+    deep = matmul.MIN_DEPTH <= matrix.depth <= matmul.MAX_DEPTH
+    return deep and matrix.rows >= matmul.ROWS and x.shape[-1:] == (matrix.depth,)
+
+
+def _linear(layer: nn.Module, given: mx.array) -> Any:
+    matrix = _matrix(layer)
+    if matrix is None or not _fits(matrix, given) or (x := adopt(given)) is None:
+        return None
+    x, stride = rows(x)
+    y = empty((*x.host.shape[:-1], matrix.rows))
+    commands = functools.partial(matrix.times, x.pointer, stride, y.pointer)
+    launch(commands, x.host.shape[:-1], layer.__dict__["_cpu"])
+    return y
+
+
+def _reducing(layer: nn.Module, x: mx.array) -> Any:
+    needs_values("a sum across shards")
+    if (y := _linear(layer, x)) is None:
+        return None
+    y = mx.distributed.all_sum(y, group=layer.group)
+    return y + layer["bias"] if "bias" in layer else y
+
+
+def _integers(x: Any) -> bool:
+    return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.integer) and x.size > 0
+
+
+def _embedding(layer: nn.Module, tokens: Any) -> Any:
+    if (matrix := _matrix(layer)) is None or not _integers(tokens) or not evaluated(tokens):
+        return None
+    ids = tokens.host if type(tokens) is Integers else np.asarray(tokens)
+    if ids.dtype != np.int32 or not ids.flags.c_contiguous:
+        ids = np.ascontiguousarray(ids.astype(np.int64).clip(-(2**31), 2**31 - 1), np.int32)
+    y = empty((*tokens.shape, matrix.depth))
+    launch(matrix.take(address(ids), y.pointer), ids.shape, layer.__dict__["_cpu"], ids)
+    return y
+
+
+def _patches(layer: nn.Module, x: mx.array) -> Any:
+    """A convolution whose windows tile the image is a matrix product."""
+    _, high, wide, channels = layer["weight"].shape
+    plain = not any(layer.padding) and layer.dilation in (1, (1, 1)) and layer.groups == 1
+    if not plain or tuple(layer.stride) != (high, wide) or x.ndim != 4 or x.shape[3] != channels:
+        return None
+    batch, down, across = len(x), x.shape[1] // high, x.shape[2] // wide
+    x = x[:, : down * high, : across * wide].reshape(batch, down, high, across, wide * channels)
+    return _linear(layer, x.swapaxes(2, 3).reshape(batch, down, across, high * wide * channels))
+
+
+def _depthwise(layer: nn.Module, given: mx.array) -> Any:
+    needs_values("a convolution along the sequence")
+    channels, taps, inputs = layer["weight"].shape
+    plain = (layer.stride, layer.padding, layer.dilation) == (1, 0, 1)
+    if not plain or layer.groups != channels or inputs > 1:
+        return None
+    if channels % target().lanes or taps > recurrent.MAX_TAPS:
+        return None
+    if given.ndim != 3 or given.shape[1] < taps or given.shape[2] != channels:
+        return None
+    if (matrix := _matrix(layer)) is None or (x := adopt(given)) is None:
+        return None
+    x, length = dense(x), x.shape[1] - taps + 1
+    y = empty((len(given), length, channels))
+    arguments = x.pointer, matrix.weights, matrix.bias, y.pointer, channels, length
+    variant = matrix.form.dtype, taps
+    launch(pool.by_rows(recurrent.convolve, variant, channels, *arguments), y.shape[:2])
+    return y
+
+
+def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
+    """x is [..., 1, depth], and its leading axes broadcast against the experts' `indices`."""
+    needs_values("a mixture of experts")
+    matrix, (count, rows, _) = _matrix(layer), layer["weight"].shape
+    if matrix is None or not _fits(matrix.part(0, rows), x) or x.shape[-2:-1] != (1,):
+        return None
+    if not _integers(indices) or not evaluated(indices) or (source := adopt(x)) is None:
+        return None
+    shape = np.broadcast_shapes(x.shape[:-2], indices.shape)
+    chosen = np.broadcast_to(np.asarray(indices), shape).ravel()
+    if chosen.min() < 0 or chosen.max() >= count:
+        raise IndexError("the router chose an expert that the model does not have")
+    order = np.argsort(chosen, kind="stable")
+    origin = np.broadcast_to(np.arange(x.size // matrix.depth).reshape(x.shape[:-2]), shape)
+    inputs = source.host.reshape(-1, matrix.depth)[origin.ravel()[order]]
+    outputs = np.empty((len(order), rows), np.float32)
+    commands, done, stride = [], 0, matrix.depth * 4
+    for expert, tokens in enumerate(np.bincount(chosen.astype(np.int64)).tolist()):
+        if tokens:
+            at, to = address(inputs) + done * stride, address(outputs) + done * rows * 4
+            commands.append(matrix.part(expert * rows, rows).times(at, stride, to, tokens))
+            done += tokens
+    pool.run(b"".join(commands))
+    y = empty((*shape, 1, rows))
+    y.host.reshape(-1, rows)[order] = outputs
+    return y
+
+
+def _adopting(stock: Callable[..., mx.array]) -> Fast:
+    """For a layer that only calls a function which has a kernel for Tensors."""
+
+    def method(layer: nn.Module, x: mx.array, *rest: Any, **options: Any) -> mx.array:
+        tensor = adopt(x)
+        return stock(layer, x if tensor is None else tensor, *rest, **options)
+
+    return method
+
+
+_REDUCING = distributed.ShardedToAllLinear, distributed.QuantizedShardedToAllLinear
+_FAST: dict[Any, Fast] = {
+    nn.Linear.__call__: _linear,
+    nn.QuantizedLinear.__call__: _linear,
+    nn.Embedding.as_linear: _linear,
+    nn.QuantizedEmbedding.as_linear: _linear,
+    distributed.AllToShardedLinear.__call__: _linear,
+    distributed.QuantizedAllToShardedLinear.__call__: _linear,
+    nn.Embedding.__call__: _embedding,
+    nn.QuantizedEmbedding.__call__: _embedding,
+    nn.Conv1d.__call__: _depthwise,
+    nn.Conv2d.__call__: _patches,
+    **{kind.__call__: _reducing for kind in _REDUCING},
+    **{kind.__call__: _adopting(kind.__call__) for kind in (nn.RMSNorm, nn.LayerNorm, nn.RoPE)},
+}
+# Known by name, since mlx-vlm may not be installed.
+_EXPERT_FILES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
+_EXPERTS = ("SwitchLinear.__call__", "QuantizedSwitchLinear.__call__")
+
+
+def _either(fast: Fast, stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    def method(*arguments: Any, **options: Any) -> mx.array:
+        result = fast(*arguments, **options)
+        return stock(*arguments, **options) if result is None else result
+
+    return method
+
+
+@functools.cache
+def _accelerated(kind: type) -> type:
+    """Only stock methods are replaced: a subclass that has its own keeps it."""
+    methods = {}
+    for name in ("__call__", "as_linear"):
+        stock: Any = getattr(kind, name, None)
+        ours = getattr(stock, "__module__", "") in _EXPERT_FILES and stock.__qualname__ in _EXPERTS
+        if fast := _experts if ours else _FAST.get(stock):
+            methods[name] = _either(fast, stock)
+    return (
+        type(kind.__name__, (kind,), methods | {"__module__": kind.__module__}) if methods else kind
+    )
+
+
+def convert(layer: nn.Module) -> None:
+    if (kind := _accelerated(type(layer))) is not type(layer):
+        layer.__class__ = kind
+        _make_contiguous(layer)
+    if "norm" in type(layer).__name__.lower():
+        # Norms' few weights are widened once, instead of at each call.
+        for name, value in list(layer.items()):
+            if type(value) is mx.array and value.ndim == 1 and (tensor := adopt(value)) is not None:
+                mx.eval(tensor)
+                layer[name] = tensor

@@ -1,0 +1,93 @@
+"""Runs a forward pass from a recording, with no model code and one call into the kernels.
+
+In a decode step the model's own Python takes longer than its arithmetic.
+"""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from mlx_driver.backends.device.cpu.kernels import pool
+from mlx_driver.backends.device.cpu.recording import (
+    LOGITS,
+    TOKENS,
+    Arena,
+    Integers,
+    Operation,
+    Plan,
+    Recording,
+    active,
+)
+from mlx_driver.backends.device.ops import Model, Pass
+from mlx_driver.utils import log
+
+KEPT_SIZES = 64
+
+
+def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
+    counts = {TOKENS: tokens, LOGITS: logits, 1: 1}
+    return b"".join(make(rows // unit * counts[unit]) for make, rows, unit in operations)
+
+
+class Program:
+    """Runs of operations, each but the last followed by one that uses the sequences' lanes."""
+
+    def __init__(self, arena: Arena, work: Pass, model: Model) -> None:
+        self._tokens = Integers(TOKENS, 1)
+        self._before, self._after = Integers(TOKENS), Integers(TOKENS)
+        self._wanted = Integers(LOGITS)
+        recording = active.recording = Recording(arena, self._wanted)
+        try:
+            self._logits = model(self._tokens, self._before, self._after, [TOKENS], [0] * LOGITS)
+        finally:
+            active.recording = None
+        self._constants = recording.constants
+        layers = {id(lanes[0]): index for index, lanes in enumerate(work.lanes)}
+        self._plans: list[tuple[Plan, int]] = []
+        runs: list[list[Operation]] = [[]]
+        for step in recording.steps:
+            if isinstance(step, Operation):
+                runs[-1].append(step)
+            else:
+                self._plans.append((step[0], layers[id(step[1])]))
+                runs.append([])
+        self._last = runs.pop()
+        self._sized = lru_cache(KEPT_SIZES)(
+            lambda tokens: [_commands(run, tokens, LOGITS) for run in runs]
+        )
+
+    def run(self, work: Pass) -> Any:
+        tokens, logits = len(work.tokens), len(work.wanted)
+        self._tokens.host[:tokens, 0] = work.tokens
+        self._before.host[:tokens] = work.positions
+        np.add(self._before.host, 1, out=self._after.host)
+        self._wanted.host[:logits] = work.wanted
+        commands: list[bytes] = []
+        for fixed, (plan, layer) in zip(self._sized(tokens), self._plans, strict=True):
+            commands += fixed, plan(work.lanes[layer], work.widths)
+        if logits:  # With none to give, nothing after the last attention matters.
+            commands.append(_commands(self._last, tokens, logits))
+        pool.run(b"".join(commands))
+        return self._logits[:logits].copy()
+
+
+class Replayer:
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._programs: dict[Hashable, Program] = {}
+        self._possible = True
+
+    def run(self, work: Pass, model: Model) -> Any:
+        if not self._possible or len(work.tokens) > TOKENS or len(work.wanted) > LOGITS:
+            return None
+        key = work.mode, work.lanes[0][0].bits  # A recording's kernels are bound to that format.
+        if key not in self._programs:
+            try:
+                self._programs[key] = Program(self._arena, work, model)
+            except Exception as error:  # A model may object to opaque arrays in any way.
+                log.debug(f"this model's passes cannot be recorded: {error!r}")
+                self._possible = False
+                return None
+        return self._programs[key].run(work)

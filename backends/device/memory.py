@@ -1,0 +1,54 @@
+"""How much memory the driver may use, and when MLX gives back what it has freed."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import psutil
+from mlx.utils import tree_reduce
+
+from mlx_driver.backends.prefix_cache.tiers import Tiers
+from mlx_driver.utils.protocol.results import MemoryStats
+
+CPU_SPARE_BUFFERS = 64 << 20
+
+
+def _usable() -> int:
+    info = mx.device_info()
+    if working_set := info.get("max_recommended_working_set_size"):  # Metal.
+        return int(working_set)
+    total = psutil.virtual_memory().total
+    if mx.default_device() == mx.gpu:
+        total = int(info.get("total_memory", total))
+    else:
+        with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total * 4 // 5
+
+
+class Memory:
+    def __init__(self, models: Iterable[nn.Module], limit: int | None, sharers: int = 1) -> None:
+        """`sharers` processes divide the machine, and `limit`, between them."""
+        parameters = [model.parameters() for model in models]
+        self.weights: int = tree_reduce(lambda total, x: total + x.nbytes, parameters, 0)
+        self.limit = (limit or _usable()) // sharers
+        # Weights past the recommended size still run, so a short request must still be let in.
+        self.free = max(self.limit - self.weights, 0 if limit else self.limit // 16)
+        self._on_gpu = mx.default_device() == mx.gpu
+        if not self._on_gpu:
+            mx.set_cache_limit(CPU_SPARE_BUFFERS)
+
+    def after_step(self, step: int, prefilled: bool) -> None:
+        # Buffers whose size depends on the context are never asked for again.
+        if self._on_gpu and (prefilled or step % 256 == 0):
+            mx.clear_cache()
+
+    def recover(self, error: Exception, tiers: Tiers) -> None:
+        if isinstance(error, MemoryError) or "alloc" in str(error):
+            tiers.memory.shrink(0)
+            mx.clear_cache()
+
+    def stats(self, active: int) -> MemoryStats:
+        return MemoryStats(self.weights, active, self.limit, psutil.Process().memory_info().rss)

@@ -1,0 +1,1 @@
+"""What a model has computed: keys and values, and recurrent state."""

@@ -1,0 +1,1 @@
+"""Models from mlx-lm and mlx-vlm: loading, probing and running them."""

@@ -1,0 +1,24 @@
+"""Text models, as mlx-lm defines them."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_driver.backends.device.libraries import lm_module
+from mlx_driver.backends.model.base import Feed
+
+
+class TextBackend:
+    name = "mlx-lm"
+    takes_positions = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def make_cache(self) -> list[Any]:
+        return list(lm_module("models.cache").make_prompt_cache(self.model))
+
+    def __call__(self, tokens: mx.array, cache: list[Any], feeds: list[Feed]) -> mx.array:
+        logits: mx.array = self.model(tokens, cache=cache)
+        return logits

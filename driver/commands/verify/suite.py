@@ -1,0 +1,94 @@
+"""The checks, in order. Only one driver runs at a time, so a model needs to fit only once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from mlx_driver.commands.verify import recording, refusals, text
+from mlx_driver.commands.verify.agreement import default_tolerance
+from mlx_driver.commands.verify.outcome import Outcome, Skip, attempt
+from mlx_driver.commands.verify.provenance import Provenance, provenance
+from mlx_driver.commands.verify.runs import Runs, seeds
+from mlx_driver.commands.verify.subject import Subject, start
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.settings import Settings
+
+_DRAFT_BLOCK = 4
+_CHECKS = {
+    "round trips": text.round_trips,
+    "text stays text": text.text_stays_text,
+    "chat boundaries": text.chat_boundaries,
+    "roles": refusals.roles,
+    "budgets": refusals.budgets,
+    "temperatures": refusals.temperatures,
+    "overflow": refusals.overflow,
+    "seeds": seeds,
+}
+
+
+class Suite:
+    def __init__(
+        self, settings: Settings, tolerance: float | None, show: Callable[[Outcome], None]
+    ) -> None:
+        self.outcomes: list[Outcome] = []
+        self.tolerance = tolerance
+        self._settings = settings
+        self._show = show
+        self._weight_files: list[Path] = []
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """Hashing takes time, so it waits until something asks."""
+        return provenance(self._settings, self._weight_files)
+
+    def run(self, record: Path | None, replay: recording.Recording | None) -> None:
+        cold = replace(self._settings, cache_memory=0)
+        if cold.drafter:  # Left to adapt, the driver would look the replies up instead.
+            cold = replace(cold, draft_block_size=cold.draft_block_size or _DRAFT_BLOCK)
+        with start(cold) as driver:
+            try:
+                subject = Subject(self._settings, driver)
+            except DriverError as error:
+                self._add(Outcome("load", "fail", str(error)))
+                return
+            self._weight_files = subject.checkpoint.weight_files
+            if self.tolerance is None:
+                self.tolerance = default_tolerance(subject.checkpoint, self._settings)
+            ties = (
+                f"may part at a tie within {self.tolerance}" if self.tolerance else "must be equal"
+            )
+            self._add(Outcome("load", "pass", f"replies {ties}"))
+
+            for name, check in _CHECKS.items():
+                self._check(name, partial(check, subject))
+            runs = Runs(subject, self.tolerance)
+            self._check("cold", runs.cold)
+            self._check("batched", runs.batched)
+            self._check("speculative", runs.speculative)
+            self._check("warm from a file", runs.warm_from_a_file)
+            if replay:
+                again = partial(recording.replay, replay, subject, self.provenance, self.tolerance)
+                self._check("replay", again)
+            if record:
+                self._check("record", partial(self._record, record, subject, runs))
+        self._check("warm from memory", partial(self._warm, runs))
+
+    def _record(self, path: Path, subject: Subject, runs: Runs) -> str:
+        if any((each.check, each.status) == ("replay", "fail") for each in self.outcomes):
+            raise Skip("the replay failed, so nothing was saved")
+        return recording.record(path, subject, runs, self.provenance)
+
+    def _warm(self, runs: Runs) -> str:
+        if self._settings.cache_memory == 0:
+            raise Skip("--cache-memory is 0")
+        with start(self._settings) as driver:
+            driver.result("ready")
+            return runs.warm(driver)
+
+    def _check(self, name: str, check: Callable[[], str]) -> None:
+        self._add(attempt(name, check))
+
+    def _add(self, outcome: Outcome) -> None:
+        self.outcomes.append(outcome)
+        self._show(outcome)

@@ -1,0 +1,1 @@
+"""The protocol on stdin and stdout. Only this package tells plain replies from tagged ones."""

@@ -1,0 +1,96 @@
+"""Messages to a prompt string, and a prompt string to token ids.
+
+Every conversation goes through both steps, so `chat` and `render` followed by `generate` agree.
+"""
+
+from mlx_driver.utils.chat.controls import control_tokens
+from mlx_driver.utils.chat.conversation import Conversation, parts_of
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.chat.encoder import Encoder
+from mlx_driver.utils.chat.escape import Escaper
+from mlx_driver.utils.chat.template import ChatTemplate, Variables
+from mlx_driver.utils.chat.traits import TemplateTraits
+from mlx_driver.utils.chat.turns import Turns, text_after
+from mlx_driver.utils.chat.vocabulary import Vocabulary
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.protocol.requests import ConversationRequest, Message, TextPart, Tokenize
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+
+
+class Prompter:
+    """Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
+        self.vocabulary = vocabulary
+        self.dialect = dialect
+        self.traits = self.traits_with_tools = TemplateTraits(ChatTemplate(vocabulary, "default"))
+        if "tool_use" in vocabulary.templates:
+            self.traits_with_tools = TemplateTraits(ChatTemplate(vocabulary, "tool_use"))
+
+        source = "\n".join(vocabulary.templates.values())
+        written = [text_after(self.traits, role) for role in ("user", "assistant")]
+        self.controls = control_tokens(vocabulary, dialect.markers, "\n".join([source, *written]))
+        self._turns = Turns(vocabulary, self.traits, self.controls)
+        markers = "\n".join(dialect.markers)
+        self._markers = {token for token in self.controls if token in markers}
+        self._markers -= self._turns.delimiters
+        self._escaper = Escaper(self.controls, self._markers, source)
+        self._encoder = Encoder(vocabulary, self.controls, self._escaper)
+
+    def render(
+        self,
+        request: ConversationRequest | Tokenize,
+        *,
+        generation_prompt: bool,
+        primer: str = "",
+        limit: int | None = None,
+    ) -> str:
+        """The prompt for a request. With a `limit` in tokens, far longer ones are refused early."""
+        messages = request.messages or []
+        self._encoder.refuse_overflow("".join([*map(self._lasting_text, messages), primer]), limit)
+
+        traits = self.traits_with_tools if request.tools else self.traits
+        try:
+            conversation = Conversation(
+                traits, self._escaper, messages, request.tools, self._arguments(request)
+            )
+        except RecursionError as error:
+            raise DriverError("tool call arguments are nested too deeply") from error
+        if not primer:
+            return self._escaper.settle(conversation.render(generation_prompt))
+        head = self._without_repeated_marker(conversation.render_up_to_reply(), primer)
+        return self._escaper.settle(head + self._escaper.text(primer, models_side=True))
+
+    def encode(self, prompt: str, limit: int | None = None) -> list[int]:
+        """Tokenize a rendered or caller-made prompt. `limit` is as for `render`."""
+        self._encoder.refuse_overflow(prompt, limit)
+        return self._encoder.encode(prompt)
+
+    def marks(self, ids: list[int]) -> list[int]:
+        """Prefix lengths at which state that cannot be trimmed is worth saving, ascending."""
+        return self._turns.marks(ids)
+
+    def _lasting_text(self, message: Message) -> str:
+        """A message's text, less the reasoning that a template may cut out of it."""
+        text = "".join(part.text for part in parts_of(message) if isinstance(part, TextPart))
+        if message.role == "assistant" and self.dialect.thinking:
+            return text.rpartition(self.dialect.thinking[1])[2]
+        return text
+
+    def _arguments(self, request: ConversationRequest | Tokenize) -> Variables:
+        arguments = dict(request.options.template_args)
+        for name in (*_OWN_VARIABLES, *self.vocabulary.named_tokens):
+            if name in arguments:
+                raise DriverError(f"options.template_args cannot set {name}")
+        if request.reasoning_effort is not None:
+            arguments["reasoning_effort"] = request.reasoning_effort
+        return arguments
+
+    def _without_repeated_marker(self, head: str, primer: str) -> str:
+        """A primer that opens with a marker, such as <think>, takes over from the template's."""
+        turn = max((head.rfind(token) for token in self._turns.delimiters), default=-1)
+        for marker in self._markers:
+            if turn >= 0 and primer.startswith(marker) and (at := head.find(marker, turn)) >= 0:
+                return head[:at]
+        return head

@@ -1,0 +1,1 @@
+"""Model checkpoints as files: finding, downloading and checking them."""
