@@ -10,6 +10,8 @@ from mlx_driver.utils.protocol.requests import CachePrefill
 
 def handle(session: Session, request: CachePrefill, reply: Reply) -> None:
     language = session.language
+    if request.cache_path is None:
+        raise DriverError("Object missing required field `cache_path`")
     if len(request.prefix_offsets or ()) != len(request.prefix_hashes or ()):
         raise DriverError("prefix_offsets and prefix_hashes must have the same length")
     prompt = prompts.encode(language, request, prompts.render(language, request, for_reply=False))

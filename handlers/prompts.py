@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from mlx_driver.backends.engine.job import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
-from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.errors import ContextOverflow, DriverError
 from mlx_driver.utils.protocol.requests import (
     Chat,
     ConversationRequest,
@@ -72,9 +72,5 @@ def encode(language: Language, request: PromptRequest, prompt: str | list[int]) 
     if media is None and max(ids) >= width:  # Gemma 3's tokenizer has one token too many.
         raise DriverError(f"prompt: the model has no embedding for its token {max(ids)}")
     if len(ids) >= context:
-        raise DriverError(
-            f"context length exceeded: the prompt has {len(ids)} tokens, and the model's context of"
-            f" {context} must hold the reply too",
-            "context_overflow",
-        )
+        raise ContextOverflow(len(ids), context)
     return Prompt(ids, language.prompter.marks(ids), media)

@@ -1,4 +1,4 @@
-"""The one exception that reaches hosts."""
+"""The exceptions that reach hosts."""
 
 from typing import Literal
 
@@ -19,3 +19,17 @@ class DriverError(Exception):
     def __init__(self, message: str, code: Code = "invalid_request") -> None:
         super().__init__(message)
         self.code: Code = code
+
+
+class ContextOverflow(DriverError):
+    """A prompt that leaves no room for a reply. Counting may have stopped at `prompt_tokens`."""
+
+    def __init__(self, prompt_tokens: int, context_length: int, *, exact: bool = True) -> None:
+        count = prompt_tokens if exact else f"at least {prompt_tokens}"
+        super().__init__(
+            f"context length exceeded: the prompt has {count} tokens, and the model's context of"
+            f" {context_length} must hold the reply too",
+            "context_overflow",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length

@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from mlx_driver.utils.chat.escape import ESCAPE, Escaper, Parsed
 from mlx_driver.utils.chat.vocabulary import Vocabulary
-from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.errors import ContextOverflow
 
 # Prose has about four characters to a token. A prompt with more than this many for each token
 # of the context is counted slice by slice first, and cutting can add a few tokens to a slice.
@@ -91,11 +91,7 @@ class Encoder:
             piece = text[start : start + _SLICE].replace(ESCAPE, "")
             count += len(token_ids(self._tokenizer, piece)) - _TOKENS_ADDED_BY_A_CUT
             if count > limit:
-                raise DriverError(
-                    f"context length exceeded: the prompt has at least {count} tokens,"
-                    f" and the context holds {limit}",
-                    "context_overflow",
-                )
+                raise ContextOverflow(count, limit, exact=False)
 
     def _passages(self, parsed: Parsed) -> Iterator[_Passage]:
         """Cut before control tokens. The tokenizer does so too, so no id changes."""

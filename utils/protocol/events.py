@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from mlx_driver.utils import log
-from mlx_driver.utils.errors import Code, DriverError
+from mlx_driver.utils.errors import Code, ContextOverflow, DriverError
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 Stage = Literal["download", "load", "prefill"]
@@ -51,6 +51,7 @@ class Meta(Struct, omit_defaults=True):
     cache_loaded: bool | None = None
     logprobs: list[Logprob] | None = None
     candidates: list[Candidate] | None = None
+    dropped_messages: int | None = None
 
 
 class Progress(Struct, tag="progress", tag_field="type"):
@@ -74,6 +75,14 @@ class ToolCall(Struct, tag="tool_call", tag_field="type"):
     call_id: str
 
 
+class ToolCallDelta(Struct, tag="tool_call_delta", tag_field="type", omit_defaults=True):
+    """A piece of the JSON text of a call's arguments. Only a call's first piece has its name."""
+
+    call_id: str
+    arguments: str
+    name: str | None = None
+
+
 class Finished(Meta, tag="done", tag_field="type"):
     """Ends a stream."""
 
@@ -84,15 +93,21 @@ class Result(Struct, tag="done", tag_field="type"):
     result: Any
 
 
-class Error(Struct, tag="error", tag_field="type"):
+class Error(Struct, tag="error", tag_field="type", omit_defaults=True):
+    """Ends a request that failed. The two counts come with `context_overflow`."""
+
     error: str
     code: Code
+    prompt_tokens: int | None = None
+    context_length: int | None = None
 
 
-Event = Progress | Reasoning | Text | ToolCall | Finished | Result | Error
+Event = Progress | Reasoning | Text | ToolCall | ToolCallDelta | Finished | Result | Error
 
 
 def error_event(error: BaseException) -> Error:
+    if isinstance(error, ContextOverflow):
+        return Error(str(error), error.code, error.prompt_tokens, error.context_length)
     if isinstance(error, DriverError):
         return Error(str(error), error.code)
     log.debug("".join(traceback.format_exception(error)))

@@ -97,6 +97,8 @@ class Options(Struct):
     logprobs: Count | None = None
     response_format: ResponseFormat | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    stream_tool_calls: bool = False
+    overflow: Literal["error", "drop_oldest"] = "error"
     max_reasoning_tokens: Count | None = None
     template_args: dict[str, Any] = {}
     num_beams: Positive = 1
@@ -141,7 +143,7 @@ class Tokenize(PromptRequest, tag="tokenize", kw_only=True):
 
 
 class CachePrefill(ConversationRequest, tag="cache_prefill", kw_only=True):
-    cache_path: str
+    cache_path: str | None = None
     base_cache_path: str | None = None
     trim_to_tokens: Count | None = None
     prefix_offsets: list[Count] | None = None
@@ -155,6 +157,7 @@ class Chat(ConversationRequest, tag="chat", kw_only=True):
 
 class Generate(PromptRequest, tag="generate", kw_only=True):
     prompt: str | list[int]
+    suffix: str | None = None
     cache_path: str | None = None
     cache_trim_tokens: Count | None = None
 
