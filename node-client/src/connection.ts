@@ -2,21 +2,11 @@ import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
 import type { Socket } from "node:net";
 import { createInterface } from "node:readline";
 import { closedError, DriverError } from "./errors.js";
+import type { Ending, Request, StreamEvent } from "./events.js";
 import { FrameReader } from "./frames.js";
 import { encodeRequest, type Limits } from "./limits.js";
 import type { Environment } from "./python.js";
 import type * as wire from "./wire.js";
-
-export type Request =
-  | wire.Chat
-  | wire.Generate
-  | wire.Tokenize
-  | wire.CachePrefill
-  | wire.Capabilities
-  | wire.Ready
-  | wire.Stats;
-export type StreamEvent = wire.Progress | wire.Reasoning | wire.Text | wire.ToolCall;
-export type Ending = { id: number } & (wire.Finished | wire.Result);
 
 export interface Pending {
   ending: Promise<Ending>;

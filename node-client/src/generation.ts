@@ -1,9 +1,10 @@
-import type { Ending, Pending, Request, StreamEvent } from "./connection.js";
+import type { Pending } from "./connection.js";
 import { abortError, DriverError } from "./errors.js";
+import { type Ending, progressListener, type Request, type StreamEvent } from "./events.js";
 import type { GenerateOptions } from "./requests.js";
 import { type Result, ResultBuilder } from "./result.js";
 import { parseOutput, type Schema } from "./schema.js";
-import { progressListener, type Supervisor } from "./supervisor.js";
+import type { Supervisor } from "./supervisor.js";
 import type * as wire from "./wire.js";
 
 const DONE = { done: true, value: undefined } as const;

@@ -1,5 +1,5 @@
-export type { StreamEvent } from "./connection.js";
 export { DriverError, type ErrorCode } from "./errors.js";
+export type { Progress, StreamEvent } from "./events.js";
 export type { Generation } from "./generation.js";
 export type { Conversation, Image, Message, Part } from "./messages.js";
 export { type LoadOptions, load, type Model } from "./model.js";
@@ -12,5 +12,4 @@ export type {
 } from "./requests.js";
 export type { PartialResult, Result, ToolCall, Usage } from "./result.js";
 export type { JsonSchema, Schema, StandardSchema } from "./schema.js";
-export type { Progress } from "./supervisor.js";
 export type * as wire from "./wire.js";

@@ -1,7 +1,7 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
-import type { Request } from "./connection.js";
 import { abortable } from "./errors.js";
+import { progressListener, type Request } from "./events.js";
 import { Generation } from "./generation.js";
 import type { Conversation } from "./messages.js";
 import {
@@ -17,7 +17,7 @@ import {
 } from "./requests.js";
 import type { Result } from "./result.js";
 import type { Infer, Schema } from "./schema.js";
-import { type DriverOptions, progressListener, Supervisor } from "./supervisor.js";
+import { type DriverOptions, Supervisor } from "./supervisor.js";
 import type * as wire from "./wire.js";
 
 export interface LoadOptions extends DriverOptions {

@@ -1,10 +1,11 @@
 /** The options of each call, and the requests they become. */
 
 import { resolve } from "node:path";
+import { encodeConversation, encodeImage } from "./conversation.js";
 import { DriverError } from "./errors.js";
-import { type Conversation, encodeConversation, encodeImage, type Image } from "./messages.js";
+import type { Progress } from "./events.js";
+import type { Conversation, Image } from "./messages.js";
 import { type Schema, toJsonSchema } from "./schema.js";
-import type { Progress } from "./supervisor.js";
 import type * as wire from "./wire.js";
 import { OPTION_NAMES } from "./wire.js";
 

@@ -1,6 +1,6 @@
 /** What a generation's events add up to. */
 
-import type { StreamEvent } from "./connection.js";
+import type { StreamEvent } from "./events.js";
 import type { Message } from "./messages.js";
 import type * as wire from "./wire.js";
 

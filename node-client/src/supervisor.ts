@@ -1,20 +1,14 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Backoff } from "./backoff.js";
-import { Connection, type StreamEvent } from "./connection.js";
+import { Connection } from "./connection.js";
 import { abortable, abortError, closedError, DriverError } from "./errors.js";
+import { type Progress, progressListener } from "./events.js";
 import { commandLine, type Flags } from "./flags.js";
 import type { Limits } from "./limits.js";
 import { type Environment, findPython, VISION_EXTRA } from "./python.js";
 import type * as wire from "./wire.js";
 
 const PROTOCOL_VERSION = 1;
-
-export interface Progress {
-  /** `install` is uv fetching Python packages, whose total is unknown. */
-  stage: wire.Progress["stage"] | "install";
-  done: number;
-  total: number;
-}
 
 export interface DriverOptions extends Flags {
   /** An interpreter that has the driver installed. */
@@ -108,14 +102,6 @@ export class Supervisor {
       throw error.code === "crashed" ? new DriverError("load_failed", error.message) : error;
     }
   }
-}
-
-export function progressListener(onProgress: DriverOptions["onProgress"]) {
-  return (event: StreamEvent): void => {
-    if (event.type === "progress") {
-      onProgress?.({ stage: event.stage, done: event.done, total: event.total });
-    }
-  };
 }
 
 async function handshake(connection: Connection, onProgress: DriverOptions["onProgress"]) {
