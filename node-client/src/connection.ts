@@ -1,7 +1,7 @@
 import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
 import type { Socket } from "node:net";
 import { createInterface } from "node:readline";
-import { closedError, DriverError } from "./errors.js";
+import { abortError, closedError, DriverError, throwIfAborted } from "./errors.js";
 import type { Ending, Request, StreamEvent } from "./events.js";
 import { FrameReader } from "./frames.js";
 import { encodeRequest, type Limits } from "./limits.js";
@@ -76,13 +76,17 @@ export class Connection {
     return this.#failure ? undefined : this.#child.pid;
   }
 
-  send(request: Request, onEvent?: Call["onEvent"]): Pending {
+  /** An abort rejects at once. It does not wait for the driver, which may be stuck. */
+  send(request: Request, onEvent?: Call["onEvent"], signal?: AbortSignal): Pending {
+    throwIfAborted(signal);
     if (this.#failure) throw this.#failure();
     const id = this.#nextId++;
     this.#child.stdin.write(encodeRequest({ id, ...request }, this.limits));
+    const abort = () => this.#abandon(id, abortError(signal as AbortSignal));
+    signal?.addEventListener("abort", abort);
     const ending = new Promise<Ending>((resolve, reject) => {
       this.#calls.set(id, { onEvent, resolve, reject });
-    });
+    }).finally(() => signal?.removeEventListener("abort", abort));
     if (this.#calls.size === 1) this.#holdEventLoop(true);
     return { ending, cancel: () => this.#cancel(id) };
   }
@@ -90,7 +94,8 @@ export class Connection {
   /** Rejects what is pending, and gives the driver time to finish its cache writes. */
   async close(): Promise<void> {
     this.#fail(closedError);
-    this.#child.kill("SIGTERM");
+    // A driver that has not finished starting has nothing to save.
+    this.#child.kill(this.limits ? "SIGTERM" : "SIGKILL");
     const timer = setTimeout(() => this.#child.kill("SIGKILL"), KILL_AFTER_MS);
     await this.exited;
     clearTimeout(timer);
@@ -105,22 +110,29 @@ export class Connection {
       void this.close();
       return;
     }
-    const call = this.#calls.get(event.id);
-    if (event.type === "done" || event.type === "error") {
-      this.#calls.delete(event.id);
-      if (this.#calls.size === 0) this.#holdEventLoop(false);
-      if (event.type === "done") call?.resolve(event);
-      else call?.reject(new DriverError(event.code, event.error));
-      return;
+    if (event.type === "done") this.#take(event.id)?.resolve(event);
+    else if (event.type === "error") {
+      this.#take(event.id)?.reject(new DriverError(event.code, event.error));
+    } else {
+      try {
+        this.#calls.get(event.id)?.onEvent?.(event);
+      } catch (error) {
+        // A callback that throws fails its own call, and no other.
+        this.#abandon(event.id, error);
+      }
     }
-    try {
-      call?.onEvent?.(event);
-    } catch (error) {
-      // A callback that throws fails its own call, and no other.
-      this.#cancel(event.id);
-      this.#calls.set(event.id, { resolve() {}, reject() {} });
-      call?.reject(error);
-    }
+  }
+
+  /** Forgets a call, so that whatever the driver still sends for it is dropped. */
+  #take(id: number): Call | undefined {
+    const call = this.#calls.get(id);
+    if (this.#calls.delete(id) && this.#calls.size === 0) this.#holdEventLoop(false);
+    return call;
+  }
+
+  #abandon(id: number, error: unknown): void {
+    this.#cancel(id);
+    this.#take(id)?.reject(error);
   }
 
   #cancel(id: number): void {

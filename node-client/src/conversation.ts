@@ -6,11 +6,8 @@ import { DriverError } from "./errors.js";
 import type { Conversation, Image, Message, Part } from "./messages.js";
 import type * as wire from "./wire.js";
 
-/** Moves the images out of the messages. `attached` ones open the last user message. */
-export function encodeConversation(
-  conversation: Conversation,
-  attached: readonly Image[] = [],
-): { messages: wire.Message[]; images: string[] } {
+/** A new list of the messages, in which `attached` images open the last user message. */
+export function toMessages(conversation: Conversation, attached: readonly Image[] = []): Message[] {
   const turns: readonly Message[] =
     typeof conversation === "string" ? [{ role: "user", content: conversation }] : conversation;
   if (!Array.isArray(turns) || !turns.every((turn) => turn && typeof turn === "object")) {
@@ -18,17 +15,29 @@ export function encodeConversation(
   }
   const host = attached.length > 0 ? turns.findLastIndex(({ role }) => role === "user") : undefined;
   if (host === -1) throw new DriverError("invalid_request", "images: there is no user message");
+  return turns.map((turn, index) =>
+    index === host ? { ...turn, content: withImages(attached, turn.content) } : turn,
+  );
+}
 
+/** Moves the images out of the messages. */
+export function encodeConversation(
+  conversation: Conversation,
+  attached?: readonly Image[],
+): { messages: wire.Message[]; images: string[] } {
   const images: string[] = [];
   const encodePart = (part: Part): wire.TextPart | wire.ImagePart => {
     if (part?.type !== "image") return part;
     images.push(encodeImage(part.image));
     return { type: "image" };
   };
-  const messages = turns.map((turn, index): wire.Message => {
-    const content = index === host ? withImages(attached, turn.content) : turn.content;
-    return { ...turn, content: Array.isArray(content) ? content.map(encodePart) : content };
-  });
+  const messages = toMessages(conversation, attached).map(
+    ({ content, ...turn }) =>
+      ({
+        ...turn,
+        content: Array.isArray(content) ? content.map(encodePart) : content,
+      }) as wire.Message,
+  );
   return { messages, images };
 }
 

@@ -1,3 +1,4 @@
+import type { Message } from "./messages.js";
 import type { PartialResult } from "./result.js";
 import type * as wire from "./wire.js";
 
@@ -10,6 +11,8 @@ export class DriverError extends Error {
   readonly code: ErrorCode;
   /** What a generation had produced when it failed. */
   partial?: PartialResult;
+  /** The history that a tool loop had reached, with a result for every call in it. */
+  messages?: Message[];
 
   constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
     super(message, options);
@@ -23,6 +26,10 @@ export function abortError(signal: AbortSignal): DriverError {
   return new DriverError("aborted", "the call was aborted", { cause: signal.reason });
 }
 
+export function throwIfAborted(signal: AbortSignal | undefined): void {
+  if (signal?.aborted) throw abortError(signal);
+}
+
 export function closedError(): DriverError {
   return new DriverError("closed", "the model was closed");
 }
@@ -33,7 +40,7 @@ export function abortable<T>(work: Promise<T>, signal: AbortSignal | undefined):
   return new Promise((resolve, reject) => {
     const abort = () => reject(abortError(signal));
     if (signal.aborted) abort();
-    signal.addEventListener("abort", abort);
+    else signal.addEventListener("abort", abort, { once: true });
     work.then(resolve, reject).finally(() => signal.removeEventListener("abort", abort));
   });
 }

@@ -1,5 +1,5 @@
 import type { Pending } from "./connection.js";
-import { abortError, DriverError } from "./errors.js";
+import { abortable, abortError, DriverError, throwIfAborted } from "./errors.js";
 import { type Ending, progressListener, type Request, type StreamEvent } from "./events.js";
 import type { GenerateOptions } from "./requests.js";
 import { type Result, ResultBuilder } from "./result.js";
@@ -104,24 +104,21 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
       this.#wake();
       report(event);
     };
-    const cancel = () => this.cancel();
-    signal?.addEventListener("abort", cancel);
 
     let result: Result | undefined;
     try {
       // Built before the first await, since callers go on to change their history.
       const built = request();
       const connection = await driver.connect(signal);
-      this.#pending = connection.send(built, onEvent);
+      this.#pending = connection.send(built, onEvent, signal);
       if (this.#cancelled) this.#pending.cancel();
       result = builder.finish((await this.#pending.ending) as Ending & wire.Finished);
-      if (signal?.aborted) throw abortError(signal);
-      return schema ? { ...result, object: await parseResult(result, schema) } : result;
+      throwIfAborted(signal);
+      if (!schema) return result;
+      return { ...result, object: await abortable(parseResult(result, schema), signal) };
     } catch (error) {
       if (error instanceof DriverError) error.partial = result ?? builder.content();
       throw error;
-    } finally {
-      signal?.removeEventListener("abort", cancel);
     }
   }
 }

@@ -12,4 +12,5 @@ export type {
 } from "./requests.js";
 export type { PartialResult, Result, ToolCall, Usage } from "./result.js";
 export type { JsonSchema, Schema, StandardSchema } from "./schema.js";
+export type { RunnableTool, RunToolsOptions, RunToolsResult, ToolContext } from "./tool-loop.js";
 export type * as wire from "./wire.js";

@@ -1,6 +1,5 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
-import { abortable } from "./errors.js";
 import { progressListener, type Request } from "./events.js";
 import { Generation } from "./generation.js";
 import type { Conversation } from "./messages.js";
@@ -18,6 +17,7 @@ import {
 import type { Result } from "./result.js";
 import type { Infer, Schema } from "./schema.js";
 import { type DriverOptions, Supervisor } from "./supervisor.js";
+import { type RunToolsOptions, type RunToolsResult, runTools } from "./tool-loop.js";
 import type * as wire from "./wire.js";
 
 export interface LoadOptions extends DriverOptions {
@@ -39,7 +39,7 @@ export async function load(name: string, { signal, ...options }: LoadOptions = {
   try {
     await driver.connect(signal);
   } catch (error) {
-    await driver.close();
+    void driver.close();
     throw error;
   }
   return new Model(name, driver);
@@ -74,6 +74,15 @@ export class Model implements AsyncDisposable {
     options: Typed<S, T> = {},
   ): Generation<Output<S, T>> {
     return new Generation(this.#driver, () => chatRequest(conversation, options), options);
+  }
+
+  /** Runs the tools that the model calls, until it answers or `max_steps` makes it. */
+  runTools<const P extends readonly unknown[], S extends MaybeSchema = undefined>(
+    conversation: Conversation,
+    options: RunToolsOptions<P> & { schema?: S },
+  ): Promise<RunToolsResult<Output<S, undefined>>> {
+    const answer = runTools(this.chat.bind(this), conversation, options as RunToolsOptions);
+    return answer as Promise<RunToolsResult<Output<S, undefined>>>;
   }
 
   /** Continues text or token ids as they are, with no chat template. */
@@ -125,11 +134,7 @@ export class Model implements AsyncDisposable {
 
   async #ask<T>(request: Request, { signal, onProgress }: CallOptions): Promise<T> {
     const connection = await this.#driver.connect(signal);
-    const { ending, cancel } = connection.send(request, progressListener(onProgress));
-    try {
-      return ((await abortable(ending, signal)) as wire.Result).result as T;
-    } finally {
-      cancel();
-    }
+    const { ending } = connection.send(request, progressListener(onProgress), signal);
+    return ((await ending) as wire.Result).result as T;
   }
 }

@@ -13,6 +13,10 @@ export interface FunctionTool {
   name: string;
   description?: string;
   parameters?: Schema;
+  /** MCP's name for `parameters`. */
+  inputSchema?: Schema;
+  /** Anthropic's name for `parameters`. */
+  input_schema?: Schema;
 }
 /** A function, bare or in OpenAI's wrapper. */
 export type Tool = FunctionTool | { type: "function"; function: FunctionTool };
@@ -105,10 +109,16 @@ function responseFormat(schema: Schema): wire.Options["response_format"] {
   return described ? { type: "json_schema", schema: described } : { type: "json_object" };
 }
 
+export function parametersOf(tool: FunctionTool): Schema | undefined {
+  return tool.parameters ?? tool.inputSchema ?? tool.input_schema;
+}
+
 function encodeTool(tool: Tool): Record<string, unknown> {
-  const definition = "function" in tool ? tool.function : tool;
-  const parameters = definition.parameters && toJsonSchema(definition.parameters);
-  if (definition.parameters && !parameters) {
+  const source = "function" in tool ? tool.function : tool;
+  const { inputSchema, input_schema, ...definition } = source;
+  const schema = parametersOf(source);
+  const parameters = schema && toJsonSchema(schema);
+  if (schema && !parameters) {
     const message = `tool ${definition.name}: its parameters cannot be written as a JSON Schema`;
     throw new DriverError("invalid_request", message);
   }

@@ -27,7 +27,7 @@ export interface Result<T = undefined> extends Content, Outcome {
   usage: Usage;
 }
 
-/** Usage and the finish reason are there whenever the driver lived to report them. */
+/** Usage and the finish reason are there if the driver had reported them by then. */
 export type PartialResult = Content & Partial<Outcome & { usage: Usage }>;
 
 export class ResultBuilder {

@@ -56,7 +56,6 @@ function closeObjects(node: unknown): void {
   }
 }
 
-/** The grammar has enforced a JSON Schema already. A validator may ask for more, or transform. */
 export async function parseOutput(text: string, schema: Schema): Promise<unknown> {
   let value: unknown;
   try {
@@ -64,10 +63,15 @@ export async function parseOutput(text: string, schema: Schema): Promise<unknown
   } catch (cause) {
     throw new DriverError("invalid_output", "the reply is not JSON", { cause });
   }
+  return validate(value, schema, "the reply");
+}
+
+/** The driver has enforced a JSON Schema already. A validator may ask for more, or transform. */
+export async function validate(value: unknown, schema: Schema, subject: string): Promise<unknown> {
   const verdict = await standard(schema)?.validate?.(value);
   if (!verdict) return value;
   if (!verdict.issues) return verdict.value;
-  const message = `the reply does not fit the schema: ${verdict.issues.map(describe).join("; ")}`;
+  const message = `${subject} does not fit the schema: ${verdict.issues.map(describe).join("; ")}`;
   throw new DriverError("invalid_output", message, { cause: verdict.issues });
 }
 

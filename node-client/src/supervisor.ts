@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { Backoff } from "./backoff.js";
 import { Connection } from "./connection.js";
-import { abortable, abortError, closedError, DriverError } from "./errors.js";
+import { abortable, closedError, DriverError, throwIfAborted } from "./errors.js";
 import { type Progress, progressListener } from "./events.js";
 import { commandLine, type Flags } from "./flags.js";
 import type { Limits } from "./limits.js";
@@ -48,7 +48,7 @@ export class Supervisor {
 
   /** A driver whose weights are loaded. Concurrent callers share one start. */
   async connect(signal?: AbortSignal): Promise<Connection> {
-    if (signal?.aborted) throw abortError(signal);
+    throwIfAborted(signal);
     if (this.#closing.signal.aborted) throw closedError();
     this.#ready ??= this.#start();
     return abortable(this.#ready, signal);

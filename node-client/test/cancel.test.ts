@@ -1,7 +1,8 @@
 import { getEventListeners } from "node:events";
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect, test } from "vitest";
-import { collect, ENDLESS, failure, greedy, llama, shared, untilIdle } from "./support.js";
+import { z } from "zod";
+import { BRIEF, collect, ENDLESS, failure, greedy, llama, shared, untilIdle } from "./support.js";
 
 const model = shared(llama);
 
@@ -39,6 +40,40 @@ test("a signal stops a loop that lags behind a finished reply", async () => {
   const { text } = await stream.result;
   controller.abort();
   expect(await failure(collect(stream))).toMatchObject({ code: "aborted", partial: { text } });
+});
+
+test("an abort rejects at once, even when the driver is stuck", async () => {
+  const { pid = Number.NaN } = model();
+  const controller = new AbortController();
+  const { signal } = controller;
+  const stream = model().stream("hi", { ...ENDLESS, signal });
+  const events = stream.events();
+  while ((await events.next()).value.type !== "text");
+  process.kill(pid, "SIGSTOP");
+  try {
+    const calls = [
+      stream.result,
+      collect(events),
+      model().chat("more", { signal }),
+      model().tokenize("more", { signal }),
+    ].map(failure);
+    await sleep(20);
+    controller.abort();
+    const errors = await Promise.all(calls);
+    expect(errors.map(({ code }) => code)).toEqual(Array(4).fill("aborted"));
+    expect(errors[0]?.partial?.text).toMatch(/./);
+  } finally {
+    process.kill(pid, "SIGCONT");
+  }
+  await untilIdle(model());
+  expect(model().pid).toBe(pid);
+});
+
+test("an abort does not wait for a validator", async () => {
+  const controller = new AbortController();
+  const schema = z.boolean().refine(() => new Promise(() => controller.abort()));
+  const reply = model().chat("hi", { ...BRIEF, schema, signal: controller.signal });
+  expect((await failure(reply)).code).toBe("aborted");
 });
 
 test("a signal shared by many calls keeps none of their listeners", async () => {
@@ -84,7 +119,7 @@ test("50 concurrent calls with random aborts each get their own text", async () 
       };
       if (!abortAt) return { result: await read(), seen };
       const error = await failure(read());
-      expect(error).toMatchObject({ code: "aborted", partial: { finish_reason: "cancelled" } });
+      expect(error.code).toBe("aborted");
       return { result: error.partial, seen };
     }),
   );
@@ -94,7 +129,6 @@ test("50 concurrent calls with random aborts each get their own text", async () 
     const alone = await model().chat(prompts[n] ?? "", greedy(seen.length));
     expect(seen).toBe(alone.text);
     expect(result?.text.startsWith(seen)).toBe(true);
-    expect(result?.usage?.generation_tokens).toBe(result?.text.length);
   }
 });
 

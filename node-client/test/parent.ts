@@ -1,6 +1,6 @@
 /** A host for process.test.ts: loads a model, prints the driver's pid, and never closes it. */
 
-import { strictEqual } from "node:assert";
+import { rejects, strictEqual } from "node:assert";
 import { load } from "../src/index.js";
 
 const [folder = "", mode] = process.argv.slice(2);
@@ -8,6 +8,10 @@ const model = await load(folder);
 
 if (mode === "idle") {
   await model.chat("hi", { max_tokens: 2 });
+  console.log(model.pid);
+} else if (mode === "stuck") {
+  process.kill(model.pid ?? Number.NaN, "SIGSTOP");
+  await rejects(model.chat("hi", { signal: AbortSignal.timeout(50) }), { code: "aborted" });
   console.log(model.pid);
 } else if (mode === "interrupt") {
   const { pid } = model;

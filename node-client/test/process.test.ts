@@ -15,6 +15,7 @@ import {
   isRunning,
   llama,
   newFolder,
+  run,
   script,
 } from "./support.js";
 
@@ -71,7 +72,7 @@ describe("starting", () => {
     const controller = new AbortController();
     const options = { signal: controller.signal, onProgress: () => controller.abort() };
     expect((await failure(load(llama, { ...options, python: wrapper }))).code).toBe("aborted");
-    expect(await isRunning(Number(readFileSync(join(folder, "pid"))))).toBe(false);
+    await eventually(() => isRunning(Number(readFileSync(join(folder, "pid"))))).toBe(false);
   });
 });
 
@@ -150,6 +151,14 @@ describe("no driver outlives its parent", () => {
   test.each(["idle", "exit"])("one that ends by itself: %s", async (mode) => {
     const { exit, driver } = await startParent(mode);
     expect(await exit).toEqual([0, null]);
+    await eventually(() => isRunning(driver)).toBe(false);
+  });
+
+  test("one whose only call to a stuck driver was aborted", async () => {
+    const { exit, driver } = await startParent("stuck");
+    expect(await exit).toEqual([0, null]);
+    // The system may have woken it already, as a stopped orphan.
+    await run("kill", ["-CONT", String(driver)]).catch(() => {});
     await eventually(() => isRunning(driver)).toBe(false);
   });
 
