@@ -21,10 +21,10 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a folder or a hub id"
-    )
+def add_model_arguments(parser: argparse.ArgumentParser, nargs: str | None = "?") -> None:
+    default = DEFAULT_MODEL if nargs == "?" else None
+    about = "a folder or a hub id"
+    parser.add_argument("model", nargs=nargs, default=default, metavar="MODEL", help=about)
     add = parser.add_argument_group("model").add_argument
     add("--revision", help="a branch, tag or commit on the hub")
     add("--subfolder", metavar="DIR", help="where the checkpoint is inside MODEL")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.host import assistant, command, system, user
+from tests.host import command, system, user
 
 ROOT = Path(__file__).parent.parent
 
@@ -41,11 +41,29 @@ def test_raw_continues_the_prompt_and_is_the_default_without_a_template(host, ti
     assert run("openai-community/gpt2", "--prompt", "1, 2, 3, 4,", *flags).stdout == " 5,\n"
 
 
-def test_a_chat_remembers_its_turns(host, tiny):
-    result = run(tiny("llama"), "--max-tokens", 16, "--temperature", 0, stdin="one\n\ntwo\r\n")
-    first = host.chat("one").text
-    second = host.chat([user("one"), assistant(first), user("two")]).text
-    assert result.stdout == f"{first}\n{second}\n"
+def test_piped_text_and_every_question_are_one_prompt(host, tiny):
+    flags = ["--max-tokens", 16, "--temperature", 0]
+    piped = "\ufeffone\r\n\r\ntwo\r\n"
+    result = run(tiny("llama"), "-p", "Why?", "And", *flags, "how?", stdin=piped)
+    assert result.stdout == host.chat("one\n\ntwo\n\nWhy?\n\nAnd how?").text + "\n"
+    assert run(tiny("llama"), *flags, stdin=piped).stdout == host.chat("one\n\ntwo").text + "\n"
+
+
+def test_json_gives_the_whole_result_with_the_object_that_fits_the_schema(tiny, tmp_path):
+    schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema), "utf-8-sig")
+    done = run(tiny("llama"), "--schema", tmp_path / "schema.json", "--json", "Well?")
+    result = json.loads(done.stdout)
+    assert (result["object"], result["finish_reason"]) == ({"ok": True}, "stop")
+    assert result["usage"]["prompt_tokens"] > len("Well?")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("rnu", "run"), ("verfy", "verify"), ("pull", "models pull")]
+)
+def test_a_mistyped_command_gets_a_suggestion_and_is_not_taken_for_a_model(typed, meant):
+    done = subprocess.run(command(typed), input="", capture_output=True, text=True)
+    assert (done.returncode, f"`mlx-driver {meant}`" in done.stderr) == (2, True)
 
 
 def test_candidates_are_printed_best_first(host, tiny):

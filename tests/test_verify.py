@@ -11,9 +11,9 @@ import mlx.core as mx
 import pytest
 
 from mlx_driver.commands.verify.agreement import compare
-from mlx_driver.commands.verify.client import Reply
 from mlx_driver.commands.verify.outcome import Failure
-from mlx_driver.utils.protocol.events import Alternative, Finished, Logprob, Timings
+from mlx_driver.commands.verify.replies import Done, Reply
+from mlx_driver.utils.protocol.events import Alternative, Logprob
 from tests.host import command
 
 SHORTCUTS = {"batched", "speculative", "warm from a file", "warm from memory"}
@@ -248,7 +248,7 @@ def reply(*tokens):
         Logprob(token, "", -1.0, [Alternative(token + n, "", x) for n, x in behind.items()])
         for token in tokens
     ]
-    done = Finished("length", 1, len(tokens), 0, 0, 0, 0, 0, Timings(0, 0, 0), logprobs=entries)
+    done = Done("length", 1, len(tokens), 0, 0, 0, 0, logprobs=entries)
     return [Reply("", done)]
 
 

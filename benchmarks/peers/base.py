@@ -123,6 +123,11 @@ class Peer(ABC):
         self.process.stdin.write(data)
         self.process.stdin.flush()
 
+    def end_input(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        self.process.stdin = None
+
     def read(self) -> bytes:
         assert self.process.stdout
         return os.read(self.process.stdout.fileno(), 1 << 16)

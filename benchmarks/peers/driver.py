@@ -114,6 +114,7 @@ class CommandLine(Peer):
         sampling = ("--max-tokens", ask.max_tokens, "--temperature", ask.temperature)
         start = perf_counter()
         self.spawn(*COMMAND, "run", self.setup.model, *texts, *sampling)
+        self.end_input()
         text = self.read()
         first = last = perf_counter() - start
         while data := self.read():

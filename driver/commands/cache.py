@@ -8,6 +8,7 @@ from pathlib import Path
 from mlx_driver.arguments import size
 from mlx_driver.backends.prefix_cache.folder import Entry, Folder
 from mlx_driver.backends.prefix_cache.format import Reader
+from mlx_driver.commands.table import print_table
 from mlx_driver.utils.files import reason
 from mlx_driver.utils.log import note
 from mlx_driver.utils.sizes import format_size
@@ -58,12 +59,11 @@ def _ls(folder: Folder) -> None:
         except (OSError, ValueError):
             name = "unusable"
         groups[name].append(entry)
-    row = "{:<21}{:>8}{:>11}{:>12}  {}".format
-    if groups:
-        print(row("FINGERPRINT", "FILES", "TOKENS", "SIZE", "LAST USED"))
+    rows = []
     for name, own in groups.items():
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(own[0].used_ns / 1e9))
-        print(row(name, len(own), tokens[name], format_size(sum(e.nbytes for e in own)), used))
+        rows.append((name, len(own), tokens[name], format_size(sum(e.nbytes for e in own)), used))
+    print_table(("FINGERPRINT", "FILES", "TOKENS", "SIZE", "LAST USED"), rows)
     total = format_size(sum(entry.nbytes for entry in entries))
     print(f"{len(entries)} files, {total} in {folder.path}")
 

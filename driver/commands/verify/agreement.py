@@ -2,8 +2,8 @@
 
 from safetensors import safe_open
 
-from mlx_driver.commands.verify.client import Reply
 from mlx_driver.commands.verify.outcome import Failure, require
+from mlx_driver.commands.verify.replies import Reply
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
 

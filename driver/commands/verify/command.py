@@ -52,8 +52,6 @@ def run(args: argparse.Namespace) -> int:
         return 2
     except BrokenPipeError:  # Nobody reads the table, and the checks are unfinished.
         return 1
-    except KeyboardInterrupt:
-        return 130
     counts = Counter(outcome.status for outcome in suite.outcomes)
     print(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped", file=table)
     if args.json:

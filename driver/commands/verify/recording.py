@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from mlx_driver.commands.verify.agreement import compare
-from mlx_driver.commands.verify.client import Reply
 from mlx_driver.commands.verify.outcome import Failure, require
 from mlx_driver.commands.verify.provenance import Provenance
+from mlx_driver.commands.verify.replies import Reply
 from mlx_driver.commands.verify.runs import Runs, greedy
 from mlx_driver.commands.verify.subject import Subject, turns
 from mlx_driver.utils.errors import DriverError

@@ -1,7 +1,7 @@
 """Checks that bad requests are refused, and good ones kept to their budget."""
 
-from mlx_driver.commands.verify.client import Request
 from mlx_driver.commands.verify.outcome import Failure, require
+from mlx_driver.commands.verify.replies import Request
 from mlx_driver.commands.verify.subject import Subject
 from mlx_driver.utils.errors import Code, DriverError
 

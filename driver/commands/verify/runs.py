@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_driver.commands.verify.agreement import compare
-from mlx_driver.commands.verify.client import Client, Reply, Request
 from mlx_driver.commands.verify.outcome import Skip, require
+from mlx_driver.commands.verify.replies import Driver, Reply, Request
 from mlx_driver.commands.verify.subject import Subject, turns
 
 TOKENS = 32
@@ -105,7 +105,7 @@ class Runs:
         require(warm.done.cache_loaded and warm.done.cached_tokens, "the file was not used")
         return self._warm_verdict([cold], [warm])
 
-    def warm(self, driver: Client) -> str:
+    def warm(self, driver: Driver) -> str:
         """`driver` has its caches. The last prompt finds only what it shares with another."""
         cold, primed = self.baseline, self._requests[:-1]
         for request in primed:

@@ -1,12 +1,14 @@
 """The model under test: its running driver, and its files as the checks read them for reference."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from mlx_driver.arguments import flags_from
-from mlx_driver.commands.verify.client import Client, Request
+from mlx_driver.client import load
+from mlx_driver.commands.loading import load_options
 from mlx_driver.commands.verify.outcome import Skip
+from mlx_driver.commands.verify.replies import Driver, Request
 from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
@@ -17,14 +19,16 @@ def turns(*texts: str) -> list[dict[str, str]]:
     return [{"role": ("user", "assistant")[n % 2], "content": x} for n, x in enumerate(texts)]
 
 
-def start(settings: Settings) -> closing[Client]:
+@contextmanager
+def start(settings: Settings) -> Iterator[Driver]:
     """The user's own cache folder would make a cold run warm, and is not ours to fill."""
-    return closing(Client([*flags_from(replace(settings, cache_dir=None)), "--", settings.model]))
+    options = load_options(replace(settings, cache_dir=None))
+    with load(settings.model, **options) as model:
+        yield Driver(model)
 
 
 class Subject:
-    def __init__(self, settings: Settings, driver: Client) -> None:
-        driver.result("ready")
+    def __init__(self, settings: Settings, driver: Driver) -> None:
         self.settings = settings
         self.driver = driver
         self.checkpoint = Checkpoint.resolve(settings.model, settings.revision, settings.subfolder)

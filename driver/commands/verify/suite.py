@@ -1,6 +1,7 @@
 """The checks, in order. Only one driver runs at a time, so a model needs to fit only once."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -46,9 +47,9 @@ class Suite:
         cold = replace(self._settings, cache_memory=0)
         if cold.drafter:  # Left to adapt, the driver would look the replies up instead.
             cold = replace(cold, draft_block_size=cold.draft_block_size or _DRAFT_BLOCK)
-        with start(cold) as driver:
+        with ExitStack() as running:
             try:
-                subject = Subject(self._settings, driver)
+                subject = Subject(self._settings, running.enter_context(start(cold)))
             except DriverError as error:
                 self._add(Outcome("load", "fail", str(error)))
                 return
@@ -83,7 +84,6 @@ class Suite:
         if self._settings.cache_memory == 0:
             raise Skip("--cache-memory is 0")
         with start(self._settings) as driver:
-            driver.result("ready")
             return runs.warm(driver)
 
     def _check(self, name: str, check: Callable[[], str]) -> None:
