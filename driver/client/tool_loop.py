@@ -42,10 +42,7 @@ class ToolLoop:
         self._steps.append(reply)
         self.messages.append(reply.message)
         self._unanswered = list(reply.tool_calls)
-        if reply.finish_reason == "tool_calls":
-            return reply.tool_calls
-        self._abandon("the reply was cut short")
-        return []
+        return reply.tool_calls
 
     def bind(self, call: ToolCall) -> Callable[[], Any]:
         for tool in self.tools:
@@ -69,17 +66,14 @@ class ToolLoop:
         """The model reads a tool's failure, and may try again."""
         self.answer(f"Error: {str(error) or type(error).__name__}")
 
-    def _abandon(self, why: str) -> None:
-        while self._unanswered:
-            self.answer(f"Error: {why}")
-
     @contextmanager
     def keeping_history(self) -> Iterator[None]:
         """Tools have had their effects, so a failure must not lose the record of them."""
         try:
             yield
         except DriverError as error:
-            self._abandon(str(error))
+            while self._unanswered:
+                self.refuse(error)
             error.messages = self.messages
             raise
 
