@@ -5,11 +5,13 @@ import threading
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from mlx_driver.backends.engine.job import Inbox
 from mlx_driver.backends.grammar import Planner
+from mlx_driver.backends.model.admission import admit_drafter, admit_model, check_vocabulary
 from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
 from mlx_driver.utils.chat.dialect import Dialect
 from mlx_driver.utils.chat.prompter import Prompter
@@ -80,13 +82,17 @@ class Session:
         def progress(done: int, total: int) -> None:
             self._announce(Progress("download", done, total))
 
-        return Checkpoint.resolve(name, revision, subfolder, progress)
+        admit = admit_model if name == self.settings.model else admit_drafter
+        return Checkpoint.resolve(
+            name, revision, subfolder, progress, partial(admit, self.settings)
+        )
 
     def _read_language(self) -> Language:
         settings = self.settings
         checkpoint = self._resolve(settings.model, settings.revision, settings.subfolder)
         self._announce(Progress("load", 0, 2))
         vocabulary = Vocabulary.load(checkpoint.folder, settings.trust_remote_code)
+        check_vocabulary(checkpoint, vocabulary)
         tokenizer = vocabulary.tokenizer
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         dialect = Dialect.detect(vocabulary.template, added, vocabulary.config)

@@ -13,14 +13,15 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm import convert, load
 
-from mlx_driver.backends.model.loading import check_model, load_text_model, select_device
+from mlx_driver.backends.model.loading import load_text_model, select_device
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.hub.checkpoint import UNBOUNDED_CONTEXT, Checkpoint
 from mlx_driver.utils.settings import Settings
+from mlx_driver.utils.sizes import format_size
 from tests import oracle
 from tests.adapters import write_adapter
 from tests.conftest import TEXT_KINDS
-from tests.host import Host, command
+from tests.host import Host, command, user
 
 INDEX, WEIGHTS, NORM = "model.safetensors.index.json", "model.safetensors", "model.norm.weight"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -32,11 +33,9 @@ def model(tiny, tmp_path):
     return shutil.copytree(tiny("llama"), tmp_path / "model [copy]")
 
 
-def loaded(name, subfolder=None, prepare=None, tokenizer_size=265, **settings):
+def loaded(name, subfolder=None, prepare=None, **settings):
     checkpoint = Checkpoint.resolve(str(name), None, subfolder)
-    return load_text_model(
-        checkpoint, Settings(**settings), tokenizer_size=tokenizer_size, prepare=prepare
-    )
+    return load_text_model(checkpoint, Settings(**settings), prepare=prepare)
 
 
 def logits(network):
@@ -80,8 +79,9 @@ def repeat_in_header(model):
 
 def grow_tokenizer(model):
     tokenizer = json.loads((model / "tokenizer.json").read_text())
-    extra = tokenizer["added_tokens"][-1] | {"id": 265, "content": "<extra>"}
-    edit_json(model / "tokenizer.json", added_tokens=[*tokenizer["added_tokens"], extra])
+    tokenizer["model"]["vocab"] |= {t["content"]: t["id"] for t in tokenizer["added_tokens"]}
+    tokenizer["model"]["vocab"]["ab"] = 265
+    edit_json(model / "tokenizer.json", model=tokenizer["model"])
 
 
 FAULTS = {
@@ -128,6 +128,7 @@ def test_every_kind_loads_as_it_does_in_mlx_lm(tiny, kind):
 def test_shards_a_stale_index_a_bom_a_home_path_and_a_subfolder_all_load(model, monkeypatch):
     right = logits(loaded(model))
     (model / INDEX).write_text(json.dumps({"weight_map": {NORM: SHARDS[0]}}))
+    (model / "hf_quant_config.json").write_text("{}")
     for path in model.glob("*config.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig")
     assert logits(loaded(model)) == right
@@ -206,12 +207,103 @@ def test_a_vision_checkpoint_loads_as_its_language_model(tiny):
     assert mx.allclose(loaded(tiny("vlm"))(mx.array([PROMPT])), right, atol=1e-4)
 
 
-def test_only_gemma_3s_one_spare_token_may_exceed_the_embedding(model):
-    edit_json(model / "config.json", model_type="gemma3_text", vocab_size=262_144)
+def test_spare_tokens_past_the_embedding_fail_only_the_prompt_that_uses_one(tiny, model):
+    added = json.loads((model / "tokenizer.json").read_text())["added_tokens"]
+    spare = [added[-1] | {"id": 265 + n, "content": f"<spare{n}>"} for n in range(2)]
+    right = oracle.greedy(tiny("llama"), PROMPT, 16)
+    edit_json(model / "tokenizer.json", added_tokens=added + spare)
+    with Host(model) as host:
+        assert "no embedding for its token 266" in host.generate("a <spare1>").error
+        assert host.generate(PROMPT, logprobs=0).tokens == right
+        form = {"type": "regex", "pattern": "[ab]{3}"}
+        assert len(host.generate(PROMPT, response_format=form).text) == 3
+
+
+def test_the_embedding_is_measured_in_the_weights(model):
+    """Llama 3.2 Vision reads eight more tokens than it writes."""
+    tables = {"model.embed_tokens": 273, "position.embeddings": 9, "ngram.embeddings": 999}
+    edit_tensors(model / WEIGHTS, {f"{k}.weight": mx.zeros((n, 2)) for k, n in tables.items()})
     checkpoint = Checkpoint.resolve(str(model))
-    check_model(checkpoint, Settings(), 262_145)
-    with pytest.raises(DriverError, match="262146 tokens"):
-        check_model(checkpoint, Settings(), 262_146)
+    assert (checkpoint.vocab_size, checkpoint.embedding_rows) == (265, 273)
+
+
+NAN, INFINITY = float("nan"), float("inf")
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "key"),
+    [
+        *[("config", {"num_hidden_layers": bad}, "") for bad in ("4", "four", 4.5, 0, None, True)],
+        *[("config", {"rope_theta": bad}, "") for bad in (NAN, INFINITY, 0, "1e4")],
+        ("config", {"rope_theta": {"__float__": "NaN"}}, ""),
+        ("config", {"rms_norm_eps": -1}, ""),
+        ("config", {"attention_bias": "false"}, ""),
+        ("config", {"max_position_embeddings": "8k"}, ""),
+        ("config", {"rope_scaling": {"factor": NAN}}, "rope_scaling.factor"),
+        ("config", {"rope_scaling": {"long_factor": [1, NAN]}}, "rope_scaling.long_factor[1]"),
+        ("config", {"quantization": {"bits": "4"}}, "quantization.bits"),
+        ("config", {"text_config": {"hidden_size": -1}}, "text_config.hidden_size"),
+        *[("generation_config", {"temperature": bad}, "") for bad in ("0.3", NAN, -1, INFINITY)],
+        ("generation_config", {"top_p": 90}, ""),
+        ("generation_config", {"top_k": NAN}, ""),
+        ("generation_config", {"eos_token_id": ["2"]}, ""),
+    ],
+)
+def test_a_bad_value_in_a_config_names_its_key(model, file, changes, key):
+    edit_json(model / f"{file}.json", **changes)
+    assert f"/{file}.json: {key or next(iter(changes))} " in refusal(model)
+
+
+def test_odd_values_that_real_configs_hold_are_accepted(model):
+    odd = {"time_step_limit": [0, INFINITY], "id2label": {"0": "1"}, "transformers_version": "5.0"}
+    edit_json(model / "config.json", **odd, rope_scaling=None, sliding_window_pattern="LLLG")
+    edit_json(model / "generation_config.json", top_k=-1, temperature=None, top_p=1)
+    assert Checkpoint.resolve(str(model)).vocab_size == 265
+
+
+def test_gguf_and_other_formats_say_what_to_use(model, tmp_path):
+    (file := tmp_path / "gguf" / "Model-Q4_K_M.gguf").parent.mkdir()
+    file.write_bytes(b"GGUF" + bytes(20))
+    for name in (file, file.parent, "hf.co/owner/Model-GGUF:Q4_K_M", "owner/repo/model.gguf"):
+        assert "GGUF format" in refusal(name)
+    assert f"choose a --subfolder ({model.name})" in refusal(tmp_path)
+    edit_json(model / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    assert "quantised with bitsandbytes" in refusal(model)
+    (model / WEIGHTS).rename(model / "pytorch_model.bin")
+    assert "saved as safetensors" in refusal(model)
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(model):
+    size = sum(array.nbytes for array in mx.load(str(model / WEIGHTS)).values())
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    message = refusal(model, memory=size * 3 // 4)
+    assert mx.get_peak_memory() - before < size / 10
+    assert f"take {format_size(size)}, and --memory allows {format_size(size * 3 // 4)}" in message
+    loaded(model, memory=size * 3 // 4, dtype="float16")
+
+
+def test_a_user_with_no_home_runs_a_folder_and_is_told_where_downloads_need_one(model):
+    code = """
+import os, pwd
+for name in [n for n in os.environ if n in ("HOME", "XDG_CACHE_HOME") or n.startswith("HF_")]:
+    del os.environ[name]
+os.environ["HF_HUB_OFFLINE"] = "1"
+pwd.getpwuid = {}.__getitem__
+from mlx_driver.cli import main
+main()
+"""
+
+    def homeless(name):
+        return Host(name, launch=lambda *rest: [sys.executable, "-c", code, *rest], cwd=model)
+
+    files = set(model.iterdir())
+    with homeless(str(model)) as host:
+        options = {"max_tokens": 3, "response_format": {"type": "regex", "pattern": "abc+"}}
+        assert host.ask("chat", messages=[user("Hi")], options=options).type == "done"
+    with homeless("owner/model") as host:
+        assert "set HF_HOME" in host.ask("ready").error
+    assert set(model.iterdir()) == files
 
 
 def test_a_missing_gpu_or_optiq_package_is_named(model, monkeypatch):
@@ -266,6 +358,6 @@ def test_a_cuda_install_that_finds_no_gpu_is_not_silently_run_on_the_cpu(tmp_pat
     monkeypatch.setattr(mx, "__file__", str(tmp_path / "mlx" / "core.so"))
     monkeypatch.setattr(mx, "is_available", lambda device: False)
     monkeypatch.setattr(mx, "set_default_device", lambda device: None)
-    with pytest.raises(DriverError, match="force-reinstall"):
+    with pytest.raises(DriverError, match="reinstall"):
         select_device(Settings())
     select_device(Settings(device="cpu"))

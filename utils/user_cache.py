@@ -15,13 +15,19 @@ _CHECKSUM = 16
 
 
 def cache_folder() -> Path:
-    """The user's cache folder for this program. It may not exist, and may be read-only."""
+    """The user's cache folder for this program. It may not exist, and may be read-only.
+
+    Raises RuntimeError for a user who has no home.
+    """
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mlx-driver"
 
 
 def remembered(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` gave in an earlier run. An entry that is missing or damaged is made again."""
-    path = cache_folder() / kind / key
+    try:
+        path = cache_folder() / kind / key
+    except RuntimeError:
+        return make()
     with suppress(OSError):
         saved = path.read_bytes()
         if xxhash.xxh3_128_digest(body := saved[_CHECKSUM:]) == saved[:_CHECKSUM]:

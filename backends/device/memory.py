@@ -10,22 +10,37 @@ import psutil
 from mlx.utils import tree_reduce
 
 from mlx_driver.backends.prefix_cache.tiers import Tiers
+from mlx_driver.utils.hub.model_files import load_error
 from mlx_driver.utils.protocol.results import MemoryStats
+from mlx_driver.utils.sizes import format_size
 
 CPU_SPARE_BUFFERS = 64 << 20
 
 
-def _usable() -> int:
-    info = mx.device_info()
-    if working_set := info.get("max_recommended_working_set_size"):  # Metal.
-        return int(working_set)
-    total = psutil.virtual_memory().total
+def _installed() -> int:
+    """All the memory of the default device."""
+    total: int = psutil.virtual_memory().total
     if mx.default_device() == mx.gpu:
-        total = int(info.get("total_memory", total))
-    else:
-        with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total * 4 // 5
+        return int(mx.device_info().get("total_memory", total))
+    with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def usable() -> int:
+    """The default for `--memory`."""
+    working_set = mx.device_info().get("max_recommended_working_set_size")  # Metal.
+    return int(working_set or _installed() * 4 // 5)
+
+
+def check_fits(weights: int, limit: int | None, share: float = 1) -> None:
+    """Refuse weights of which `share` leaves no room for a request, under `--memory` or at all."""
+    if weights * share >= (room := limit or _installed()):
+        bound = "--memory allows" if limit else "this device has"
+        raise load_error(
+            f"the weights take {format_size(weights)}, and {bound} {format_size(room)}:"
+            f" {'raise it, or ' if limit else ''}use a smaller or a quantised model"
+        )
 
 
 class Memory:
@@ -33,7 +48,7 @@ class Memory:
         """`sharers` processes divide the machine, and `limit`, between them."""
         parameters = [model.parameters() for model in models]
         self.weights: int = tree_reduce(lambda total, x: total + x.nbytes, parameters, 0)
-        self.limit = (limit or _usable()) // sharers
+        self.limit = (limit or usable()) // sharers
         # Weights past the recommended size still run, so a short request must still be let in.
         self.free = max(self.limit - self.weights, 0 if limit else self.limit // 16)
         self._on_gpu = mx.default_device() == mx.gpu

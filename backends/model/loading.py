@@ -14,6 +14,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from mlx_driver.backends.device.libraries import lm_module, with_globals
+from mlx_driver.backends.device.memory import check_fits
 from mlx_driver.utils.files import Stamp
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.model_files import (
@@ -24,23 +25,24 @@ from mlx_driver.utils.hub.model_files import (
     read_config,
     some,
     tensor_shapes,
+    without_boms,
 )
 from mlx_driver.utils.settings import Settings
 
 Prepare = Callable[[nn.Module], None]
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
+_FOREIGN_QUANTIZATION = ("aqlm", "bitsandbytes", "eetq", "exl2", "exl3", "hqq", "quanto", "torchao")
 _LANGUAGE_TENSOR = re.compile(r"(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(.*)")
 
 
 def select_device(settings: Settings) -> None:
     # MLX's CPU and CUDA packages install the same library file, and an extra cannot remove one.
-    has_cuda = (Path(mx.__file__).parent.parent / "mlx_cuda_13.libs").exists()
+    has_cuda = any(Path(mx.__file__).parent.parent.glob("mlx_cuda_*.libs"))
     if has_cuda and settings.device != "cpu" and not mx.is_available(mx.gpu):
         raise load_error(
-            "the cuda extra is installed, but MLX finds no GPU. If there is one, run"
-            f" pip install --force-reinstall --no-deps mlx-cuda-13=={vars(mx)['__version__']};"
-            " if not, pass --device cpu"
+            "MLX's CUDA package is installed, but MLX finds no GPU. If there is one, the CPU"
+            " package has replaced it: reinstall as in docs/loading.md. If not, pass --device cpu"
         )
     if settings.device == "gpu" and not mx.is_available(mx.gpu):
         raise load_error("--device gpu: MLX finds no GPU here (on Linux, install the cuda extra)")
@@ -69,15 +71,15 @@ def check_tensors(subject: str, expected: Shapes, found: Shapes) -> None:
             raise load_error(f"{subject}: tensor {name} has shape {found[name]}, not {shape}")
 
 
-def check_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> None:
+def check_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int = 0) -> None:
     """The refusals that need no weights."""
     config = checkpoint.config
-    # Gemma 3's text models ship the tokenizer of its vision models, with their one image token.
-    spare = int(config.get("model_type") == "gemma3_text" and checkpoint.vocab_size == 1 << 18)
-    if tokenizer_size > checkpoint.vocab_size + spare:
+    quantization = config.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method in _FOREIGN_QUANTIZATION and not config.get("quantization"):
         raise load_error(
-            f"the tokenizer has {tokenizer_size} tokens, "
-            f"but the model's embedding has only {checkpoint.vocab_size}"
+            f"this model is quantised with {method}, which MLX cannot run:"
+            " use the original model, or an MLX conversion of it"
         )
     if (code := config.get("model_file")) is not None:
         inside(str(code), "model_file")
@@ -87,14 +89,20 @@ def check_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int)
         raise load_error(f"{checkpoint.folder / 'config.json'} has no model_type")
 
 
-def apply_adapter(model: nn.Module, checkpoint: Checkpoint, adapter: str) -> None:
-    """Add an adapter in mlx-lm's format, whose tensors must be exactly those its config implies."""
-    folder, subject = Path(os.path.expanduser(adapter)).absolute(), f"adapter {adapter}"
+def adapter_folder(adapter: str) -> Path:
+    folder = Path(os.path.expanduser(adapter)).absolute()
     if not folder.is_dir():
         raise load_error(f"no such adapter folder: {adapter!r}")
     for name in _ADAPTER_FILES:
         if not (folder / name).is_file():
-            raise load_error(f"{subject} has no {name}: it must be in mlx-lm's format")
+            raise load_error(f"adapter {adapter} has no {name}: it must be in mlx-lm's format")
+    return folder
+
+
+def apply_adapter(model: nn.Module, checkpoint: Checkpoint, adapter: str) -> None:
+    """Add an adapter in mlx-lm's format, whose tensors must be exactly those its config implies."""
+    folder, subject = adapter_folder(adapter), f"adapter {adapter}"
+    for name in _ADAPTER_FILES:
         checkpoint.sources[f"adapter:{name}"] = Stamp.of(folder / name)
     settings_file, weights_file = (folder / name for name in _ADAPTER_FILES)
     config, found = read_config(settings_file), tensor_shapes([weights_file])
@@ -136,7 +144,9 @@ def finish_loading(
             model.update(tree_map_with_path(cast, model.parameters()))
         if prepare:
             prepare(model)
-        _evaluate(list(_parameters(model).values()))
+        arrays = list(_parameters(model).values())
+        check_fits(sum(array.nbytes for array in arrays), settings.memory)
+        _evaluate(arrays)
 
 
 def _evaluate(arrays: list[mx.array]) -> None:
@@ -171,14 +181,24 @@ def _supported(config: dict[str, Any]) -> bool:
         return False
 
 
+def text_model_config(checkpoint: Checkpoint, settings: Settings) -> tuple[dict[str, Any], bool]:
+    """The config for mlx-lm, and whether it is only the language model's part of a larger one."""
+    if settings.backend == "optiq":
+        with failing_as("--backend optiq needs the optiq package"):
+            importlib.import_module("optiq")
+    config = copy.deepcopy(checkpoint.config)
+    if _supported(config):
+        return config, False
+    text = config.get("text_config")
+    if not (isinstance(text, dict) and _supported(text)):
+        raise load_error(f"mlx-lm does not support the model type {config['model_type']!r}")
+    shared = ("quantization", "quantization_config", "tie_word_embeddings")
+    return {key: config[key] for key in shared if key in config} | text, True
+
+
 def _lazy_model(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    config, read = copy.deepcopy(checkpoint.config), mx.load
-    if not _supported(config):
-        text = config.get("text_config")
-        if not (isinstance(text, dict) and _supported(text)):
-            raise load_error(f"mlx-lm does not support the model type {config['model_type']!r}")
-        shared = ("quantization", "quantization_config", "tie_word_embeddings")
-        config = {key: config[key] for key in shared if key in config} | text
+    (config, nested), read = text_model_config(checkpoint, settings), mx.load
+    if nested:
         read = lambda path: _language_tensors(mx.load(path))  # type: ignore  # noqa: E731
     # mlx-lm's loader knows every weight format. It is given the config and the files that were
     # checked, in place of those it would find by itself.
@@ -188,9 +208,10 @@ def _lazy_model(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
         glob=SimpleNamespace(glob=lambda pattern: list(map(str, checkpoint.weight_files))),
         mx=SimpleNamespace(**vars(mx) | {"load": read}),
     )
-    model: nn.Module = load_model(
-        checkpoint.folder, lazy=True, trust_remote_code=settings.trust_remote_code
-    )[0]
+    with without_boms(checkpoint.folder) as folder:
+        model: nn.Module = load_model(
+            folder, lazy=True, trust_remote_code=settings.trust_remote_code
+        )[0]
     return model
 
 
@@ -198,14 +219,11 @@ def load_text_model(
     checkpoint: Checkpoint,
     settings: Settings,
     *,
-    tokenizer_size: int,
+    tokenizer_size: int = 0,
     prepare: Prepare | None = None,
 ) -> nn.Module:
     """`prepare` sees the model before any weight has been read."""
-    check_model(checkpoint, settings, tokenizer_size)
-    if settings.backend == "optiq":
-        with failing_as("--backend optiq needs the optiq package"):
-            importlib.import_module("optiq")
+    check_model(checkpoint, settings)
     with failing_as(f"cannot load {checkpoint.folder}"):
         model = _lazy_model(checkpoint, settings)
     finish_loading(model, checkpoint, settings, prepare)

@@ -1,74 +1,34 @@
-"""Models from the Hugging Face hub. One that is cached whole is used without the network."""
+"""Downloads a model from the Hugging Face hub: first what describes it, then its weights."""
 
 import glob
-import json
 import logging
-import re
+import shutil
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.hub.model_files import failing_as, files_in, load_error, weight_names
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
+
+from mlx_driver.utils.hub.cache import module_files, remove_abandoned, small_files, under
+from mlx_driver.utils.hub.model_files import (
+    Progress,
+    failing_as,
+    load_error,
+    no_model,
+    weight_names,
+)
 from mlx_driver.utils.log import note
 from mlx_driver.utils.sizes import format_size
 
-Progress = Callable[[int, int], None]
-
-_SMALL_SUFFIXES = {".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"}
-_VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab\..*|.*\.(model|tiktoken)")
-_ESSENTIAL = re.compile(
-    r"(generation|tokenizer|(pre)?processor|hf_quant)_config\.json|tokenizer\.json|.*chat_template.*"
-)
 _REPORT_SECONDS = 0.2
 _LOG_SECONDS = 2.0
-_ABANDONED_SECONDS = 3600
-
-
-def _repository(repo: str) -> Path:
-    # Only the constants: the rest of the library takes a third of a second to import.
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
-
-
-def _under(subfolder: PurePosixPath, paths: Iterable[str]) -> dict[str, str]:
-    """The paths in `subfolder`, by their names relative to it."""
-    prefix = "".join(f"{part}/" for part in subfolder.parts)
-    return {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
-
-
-def _small_files(names: Collection[str]) -> list[str]:
-    """Configs, tokenizer and templates."""
-    return [
-        str(path)
-        for path in map(PurePosixPath, sorted(names))
-        if path.suffix in _SMALL_SUFFIXES and str(path.parent) in (".", "additional_chat_templates")
-    ]
-
-
-def cached(repo: str, revision: str, subfolder: PurePosixPath) -> Path | None:
-    """The model's folder in the hub cache, unless a file that it needs is not there."""
-    root = _repository(repo)
-    with suppress(OSError, ValueError, KeyError, DriverError):
-        ref = root / "refs" / revision
-        commit = ref.read_text().strip() if ref.is_file() else revision
-        folder, listing = root / "snapshots" / commit / subfolder, root / "trees" / f"{commit}.json"
-        names: Collection[str] = files_in(folder)
-        if listing.is_file():
-            names = _under(subfolder, json.loads(listing.read_bytes())["files"])
-        weights = weight_names(folder, names)
-        # Other tools fetch fewer small files. Those that change the model's answers must be here.
-        needed = [name for name in _small_files(names) if _ESSENTIAL.fullmatch(name)]
-        if (
-            weights
-            and all((folder / name).is_file() for name in ["config.json", *weights, *needed])
-            and any(map(_VOCABULARY.fullmatch, files_in(folder)))
-        ):
-            return folder
-    return None
+_SMALL_FILES_AT_ONCE = 8
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 class _Meter:
@@ -92,9 +52,11 @@ class _Meter:
             note(f"downloading {self.repo} from the Hugging Face hub: {amounts}")
 
 
-def _bar(reach: Callable[[int], None]) -> Any:
-    """A progress bar class that draws nothing and tells `reach` its count."""
-    from huggingface_hub.utils.tqdm import tqdm
+def _bar(reach: Callable[[int], None] = lambda count: None) -> Any:
+    """A `tqdm_class` that draws nothing and tells `reach` its count.
+
+    Over Xet a file has two such bars, for the bytes received and for those written.
+    """
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -104,62 +66,91 @@ def _bar(reach: Callable[[int], None]) -> Any:
             self.n += int(n or 0)
             reach(self.n)
 
-        def update_transfer(self, n: float | None = 1) -> None:
-            """Having this keeps the library from opening a second bar for compressed bytes."""
-
     return Bar
 
 
-def _remove_abandoned(repo: str) -> None:
-    """The hub library never returns to the partial file of a process that was killed."""
-    for path in _repository(repo).glob("blobs/*.incomplete"):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+@contextmanager
+def _explained(repo: str, subject: str) -> Iterator[None]:
+    """The hub's failures, each as one line that says what to do."""
+    with failing_as(subject):
+        try:
+            yield
+        except errors.GatedRepoError:
+            page = f"{constants.ENDPOINT}/{repo}"
+            raise load_error(f"{repo} is gated: ask for access at {page}, then {_LOG_IN}") from None
+        except errors.RepositoryNotFoundError:
+            # The hub gives one answer for a model that does not exist and one that is private.
+            message = f"{repo} is not a folder here, nor a public model on the Hugging Face hub"
+            raise load_error(f"{message}: check the name, or for a private one {_LOG_IN}") from None
+        except (errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError) as error:
+            why = f"{constants.ENDPOINT} did not supply it ({error.__cause__ or 'no answer'})"
+            if hub.is_offline_mode():
+                why = "HF_HUB_OFFLINE forbids a download"
+            raise OSError(f"it is not whole in the cache, and {why}") from error
 
 
-def download(repo: str, revision: str, subfolder: PurePosixPath, progress: Progress) -> Path:
-    """Fetch the files that the cache lacks, and return the model's folder."""
-    import huggingface_hub as hub
+class Download:
+    """One commit of a model. Making this fetches the small files, which describe the model."""
 
-    # Its one warning, that no file matched, would come before our own error.
-    logging.getLogger(hub.snapshot_download.__module__).setLevel(logging.ERROR)
-    _remove_abandoned(repo)
-    with failing_as(f"{repo} is not a folder here, and the Hugging Face hub did not supply it"):
-        # This also resolves the revision, and caches the listing that `cached` checks against.
-        snapshot = Path(
-            hub.snapshot_download(
-                repo,
-                revision=revision,
-                allow_patterns=glob.escape(str(subfolder / "config.json")),
-                tqdm_class=_bar(lambda _: None),
+    def __init__(self, repo: str, revision: str, subfolder: PurePosixPath) -> None:
+        self._repo = repo
+        # Its one warning, that no file matched, would come before our own error.
+        logging.getLogger(hub.snapshot_download.__module__).setLevel(logging.ERROR)
+        remove_abandoned(repo)
+        with _explained(repo, f"{repo} is not a folder here, and cannot be downloaded"):
+            # This also resolves the revision, and caches the listing that `cached` checks against.
+            config = glob.escape(str(subfolder / "config.json"))
+            snapshot = hub.snapshot_download(
+                repo, revision=revision, allow_patterns=config, tqdm_class=_bar()
             )
-        )
-        tree = hub.get_cached_repo_tree(repo, revision=snapshot.name)
-    sizes = {file.path: file.size for file in tree}
-    paths, folder = _under(subfolder, sizes), snapshot / subfolder
-    if "config.json" not in paths:
-        raise load_error(f"{repo} has no {subfolder / 'config.json'}")
+            self._commit, self.folder = Path(snapshot).name, Path(snapshot) / subfolder
+            tree = hub.get_cached_repo_tree(repo, revision=self._commit)
+        sizes = {file.path: file.size for file in tree}
+        self._paths = under(subfolder, sizes)
+        self._sizes = {name: sizes[path] for name, path in self._paths.items()}
+        if "config.json" not in self._paths:
+            raise no_model(repo, str(subfolder / "config.json"), sizes)
+        with ThreadPoolExecutor(_SMALL_FILES_AT_ONCE) as pool:
+            list(pool.map(self._fetch, small_files(self._paths)))
+        self.weights = weight_names(self.folder, self._paths)
+        if not self.weights:
+            raise no_model(repo, "safetensors weights", self._paths)
+        if absent := [name for name in self.weights if name not in self._paths]:
+            raise load_error(f"{repo} is missing the weight file {absent[0]}")
+        self.weight_bytes = sum(self._sizes[name] for name in self.weights)
 
-    def fetch(name: str, reach: Callable[[int], None]) -> None:
-        with failing_as(f"cannot download {name} of {repo}"):
-            hub.hf_hub_download(repo, paths[name], revision=snapshot.name, tqdm_class=_bar(reach))
+    def finish(self, progress: Progress) -> None:
+        """Fetch the weights that the cache lacks."""
+        # Weights come last, so a download that was cut short always lacks one of them.
+        names = [*module_files(self.folder, self._paths), *self.weights]
+        wanted = [name for name in names if not (self.folder / name).is_file()]
+        total = sum(self._sizes[name] for name in wanted)
+        if total > (free := shutil.disk_usage(self.folder).free):
+            self._check_disk(wanted, free)
+        meter, end = _Meter(self._repo, total, progress), 0
+        if wanted:
+            meter.reach(0)
+        for name in wanted:
+            start, end = end, end + self._sizes[name]
+            self._fetch(name, _bar(lambda n: meter.reach(min(start + n, end))))  # noqa: B023
+            meter.reach(end)
+        remove_abandoned(self._repo)
 
-    small = _small_files(paths)
-    for name in small:
-        if name.endswith(".index.json"):
-            fetch(name, lambda _: None)
-    weights = weight_names(folder, paths)
-    if not weights:
-        raise load_error(f"{repo} has no safetensors weights")
-    if absent := [name for name in weights if name not in paths]:
-        raise load_error(f"{repo} is missing the weight file {absent[0]}")
-    # Weights come last, so a download that was cut short always lacks one of them.
-    wanted = [name for name in [*small, *weights] if not (folder / name).is_file()]
-    meter = _Meter(repo, sum(sizes[paths[name]] for name in wanted), progress)
-    before = 0
-    for name in wanted:
-        fetch(name, lambda count: meter.reach(before + count))  # noqa: B023
-        before += sizes[paths[name]]
-        meter.reach(before)
-    return folder
+    def _check_disk(self, wanted: list[str], free: int) -> None:
+        """A file that the cache holds for another commit takes no more room."""
+        files = [self._fetch(name, dry_run=True) for name in wanted]
+        if (needed := sum(file.file_size for file in files if file.will_download)) > free:
+            raise load_error(
+                f"{self._repo} needs {format_size(needed)} of disk, and {constants.HF_HUB_CACHE}"
+                f" has {format_size(free)} free: make room, or set HF_HOME"
+            )
+
+    def _fetch(self, name: str, bar: Any = None, dry_run: bool = False) -> Any:
+        with _explained(self._repo, f"cannot download {name} of {self._repo}"):
+            return hub.hf_hub_download(
+                self._repo,
+                self._paths[name],
+                revision=self._commit,
+                tqdm_class=bar or _bar(),
+                dry_run=dry_run,
+            )

@@ -1,10 +1,12 @@
 """The files of a model folder: which hold the weights, and whether they are whole."""
 
+import codecs
 import json
 import os
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -15,7 +17,9 @@ import msgspec
 from mlx_driver.utils.errors import DriverError
 
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"  # The stages of a sentence-transformers model.
 Shapes = dict[str, tuple[int, ...]]
+Progress = Callable[[int, int], None]
 
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)")
 _HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
@@ -54,6 +58,30 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(ordered[:3]) + more
 
 
+def gguf_error(subject: str) -> DriverError:
+    return load_error(
+        f"{subject} is in llama.cpp's GGUF format, and the driver reads safetensors: use the"
+        " original model, or an MLX conversion such as those at huggingface.co/mlx-community"
+    )
+
+
+def no_model(subject: str, missing: str, names: Collection[str]) -> DriverError:
+    """The error for a place that lacks `missing`, with what its files suggest instead."""
+    paths = [PurePosixPath(name) for name in names]
+    models = {str(path.parent) for path in paths if path.suffix == ".safetensors"}
+    models &= {str(path.parent) for path in paths if path.name == "config.json"}
+    suffixes, hint = {path.suffix.lower() for path in paths}, ""
+    if models - {"."}:
+        hint = f": choose a --subfolder ({some(models - {'.'})})"
+    elif ".gguf" in suffixes and not models:
+        return gguf_error(subject)
+    elif "adapter_config.json" in names:
+        hint = ": it is an adapter, so name its base model and pass it as --adapter"
+    elif suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
+        hint = ": PyTorch's own files are not read, so use a copy saved as safetensors"
+    return load_error(f"{subject} has no {missing}{hint}")
+
+
 def inside(name: str, subject: str) -> PurePosixPath:
     """`name` as a relative path, if it stays in its folder. Links are the user's own business."""
     path = PurePosixPath(name)
@@ -75,6 +103,29 @@ def read_config(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise load_error(f"{path} does not hold a JSON object")
     return content
+
+
+def _has_bom(path: Path) -> bool:
+    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+
+
+@contextmanager
+def without_boms(folder: Path) -> Iterator[Path]:
+    """The model's files for a library to read. None of the libraries takes a byte order mark."""
+    marked = set(filter(_has_bom, folder.iterdir()))
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="mlx-driver-") as view:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(view, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(view, path.name).symlink_to(path.absolute())
+        yield Path(view)
 
 
 def files_in(folder: Path) -> set[str]:
@@ -117,6 +168,8 @@ def _shapes_in(path: Path) -> Shapes:
         length = int.from_bytes(start[:8], "little")
         if start.startswith(b"version h"):
             raise load_error(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+        if start.startswith(b"GGUF"):
+            raise gguf_error(str(path))
         if length > _HEADER_BYTES or start[8:] not in (b"{", b""):
             raise load_error(f"{path} is not a safetensors file")
         needed, tensors = 8 + max(length, 2), {}
