@@ -1,5 +1,7 @@
 """From a request to the tokens that the model will read."""
 
+from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 from mlx_driver.backends.engine.job import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
+from mlx_driver.utils.chat import overflow
 from mlx_driver.utils.errors import ContextOverflow, DriverError
 from mlx_driver.utils.protocol.requests import (
     Chat,
@@ -22,6 +25,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     marks: list[int]
     media: Media | None
+    # How many messages `drop_oldest` left out. None unless the request asked for that.
+    dropped: int | None = None
 
 
 def primer_of(request: PromptRequest) -> str:
@@ -74,3 +79,59 @@ def encode(language: Language, request: PromptRequest, prompt: str | list[int]) 
     if len(ids) >= context:
         raise ContextOverflow(len(ids), context)
     return Prompt(ids, language.prompter.marks(ids), media)
+
+
+class Fitted(NamedTuple):
+    text: str
+    prompt: Prompt
+
+
+def fit(language: Language, request: ConversationRequest, *, for_reply: bool) -> Fitted:
+    """Render and encode a conversation, under its `options.overflow`."""
+
+    if request.options.overflow == "error":
+        text = render(language, request, for_reply=for_reply)
+        return Fitted(text, encode(language, request, text))
+
+    def attempt(kept: list[int]) -> Fitted:
+        rest = overflow.keeping(request, kept)
+        text = render(language, rest, for_reply=for_reply)
+        dropped = len(request.messages) - len(kept)
+        return Fitted(text, encode(language, rest, text)._replace(dropped=dropped))
+
+    context, prompter = language.checkpoint.context_length, language.prompter
+    room = min(request.options.max_tokens or context // 8, context // 2)
+    *wider, narrowest = overflow.cuts(request, context, prompter.count, prompter.least_tokens)
+    for kept in wider:
+        with suppress(ContextOverflow):
+            fitted = attempt(kept)
+            if len(fitted.prompt.ids) + room <= context:
+                return fitted
+    return attempt(narrowest)
+
+
+def next_prefix(language: Language, request: ConversationRequest, reply: Message) -> Prompt | None:
+    """What the next turn's prompt will begin with, if the host sends `reply` back as it got it.
+
+    That turn is taken to be the calls' results, or else a user's message. None if it cannot render.
+    """
+
+    def turn(text: str) -> Prompt:
+        results = [
+            Message("tool", text, tool_call_id=call.id, name=call.function.name)
+            for call in reply.tool_calls or ()
+        ]
+        messages = [*request.messages, reply, *(results or [Message("user", text)])]
+        options = replace(request.options, primer="")
+        following = replace(request, messages=messages, primer="", options=options)
+        return fit(language, following, for_reply=True).prompt
+
+    try:
+        # Tokens can join the markup to the start of a text, so these start as texts often do.
+        first, *others = map(turn, ("Yes", '{"a": 1}', "\n1"))
+    except DriverError:
+        return None
+    columns = zip(first.ids, *(other.ids for other in others), strict=False)
+    length = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+    marks = [mark for mark in first.marks if mark < length]
+    return Prompt(first.ids[:length], marks, first.media)

@@ -12,9 +12,8 @@ def handle(session: Session, request: Render, reply: Reply) -> None:
     language = session.language
     if not language.vocabulary.template:
         raise DriverError("chat_template_not_available", "unsupported")
-    text = prompts.render(language, request, for_reply=True)
     # Hosts throw on this method's errors only, so it finds those that generate would meet.
-    prompt = prompts.encode(language, request, text)
+    text, prompt = prompts.fit(language, request, for_reply=True)
     options.resolve(request.options, language.checkpoint, len(prompt.ids), reply.tagged)
     reply_stream.plan(language, request, prompt)
     reply.send(Result(RenderResult(text)))

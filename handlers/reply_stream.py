@@ -8,9 +8,9 @@ from mlx_driver.backends.grammar import Plan
 from mlx_driver.handlers.prompts import Prompt, primer_of
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
-from mlx_driver.utils.chat.markup import MarkupParser
-from mlx_driver.utils.protocol.events import Event, Finished, Reply, Text
-from mlx_driver.utils.protocol.requests import PromptRequest
+from mlx_driver.utils.chat.markup import MarkupParser, Part
+from mlx_driver.utils.protocol.events import Event, Finished, Reasoning, Reply, Text, ToolCall
+from mlx_driver.utils.protocol.requests import FunctionCall, Message, MessageToolCall, PromptRequest
 
 TAIL = 64  # Enough of a prompt's last tokens to see what its template left open.
 
@@ -26,12 +26,27 @@ class ReplyStream:
         self._primer = primer  # Sent with the first text, so that an early error comes alone.
         self._uncounted = uncounted
         self._drafted = drafted
+        self._parsed: list[Part] = []
         self.tagged = reply.tagged
         self.blocked = reply.blocked
 
     @property
     def cancelled(self) -> bool:
         return self._reply.cancelled
+
+    @property
+    def message(self) -> Message:
+        """The reply so far, as a host would send it back in its history."""
+
+        def joined(kind: type[Reasoning | Text]) -> str:
+            return "".join(part.text for part in self._parsed if isinstance(part, kind))
+
+        calls = [
+            MessageToolCall(FunctionCall(part.name, part.arguments), part.call_id)
+            for part in self._parsed
+            if isinstance(part, ToolCall)
+        ]
+        return Message("assistant", joined(Text), joined(Reasoning) or None, calls or None)
 
     def send(self, event: Event) -> None:
         if isinstance(event, Text):
@@ -44,6 +59,7 @@ class ReplyStream:
     def _text(self, event: Text) -> None:
         text, self._primer = self._primer + event.text, ""
         parts = self._parser.feed(text)
+        self._parsed += parts
         if not self.tagged:
             parts = [Text(text)]
         elif event.logprobs:
@@ -57,6 +73,7 @@ class ReplyStream:
             candidate.text = self._primer + candidate.text
         self._text(Text(""))
         for part in self._parser.finish():
+            self._parsed.append(part)
             if self.tagged:
                 self._reply.send(part)
         if self._parser.called and event.finish_reason == "stop":

@@ -7,6 +7,7 @@ Code = Literal[
     "context_overflow",
     "limit_exceeded",
     "unsupported",
+    "invalid_output",
     "io_error",
     "load_failed",
     "internal",

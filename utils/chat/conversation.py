@@ -12,15 +12,25 @@ from mlx_driver.utils.chat.escape import Escaper
 from mlx_driver.utils.chat.template import Turn, Variables
 from mlx_driver.utils.chat.traits import TemplateTraits, tag, tags_in
 from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.protocol.requests import FunctionCall, ImagePart, Message, TextPart, Tool
+from mlx_driver.utils.protocol.requests import (
+    FunctionCall,
+    ImagePart,
+    Message,
+    TextPart,
+    Tool,
+    ToolResultPart,
+)
 
 _MODELS_SIDE = ("system", "developer", "assistant")
 
 
-def parts_of(message: Message) -> list[TextPart | ImagePart]:
-    return (
-        [TextPart(message.content)] if isinstance(message.content, str) else message.content or []
-    )
+def parts_of(message: Message | ToolResultPart) -> list[TextPart | ImagePart]:
+    given = [TextPart(message.content)] if isinstance(message.content, str) else message.content
+    return [
+        p
+        for one in given or []
+        for p in (parts_of(one) if isinstance(one, ToolResultPart) else [one])
+    ]
 
 
 class Conversation:

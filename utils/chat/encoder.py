@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
+import xxhash
 from tokenizers import AddedToken, Tokenizer
 
 from mlx_driver.utils.chat.escape import ESCAPE, Escaper, Parsed
@@ -23,6 +24,7 @@ _SLICE = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 16
 _SHORTEST_PASSAGE = 256
 _REMEMBERED_CHARACTERS = 2 << 20
+_REMEMBERED_COUNTS = 1 << 17
 
 
 class _Passage(NamedTuple):
@@ -71,6 +73,7 @@ class Encoder:
         }
         self._recent: OrderedDict[_Passage, Sequence[int]] = OrderedDict()
         self._recent_size = 0
+        self._counts: dict[int, int] = {}
         self._lock = threading.Lock()
 
     def encode(self, prompt: str) -> list[int]:
@@ -81,6 +84,15 @@ class Encoder:
         if self._opening and self._opening[0] not in ids[:2]:
             return self._opening + ids
         return ids
+
+    def count(self, text: str) -> int:
+        key = xxhash.xxh3_128_intdigest(text.encode())
+        if (count := self._counts.get(key)) is None:
+            if len(self._counts) >= _REMEMBERED_COUNTS:
+                self._counts.clear()
+            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+            count = self._counts[key] = sum(len(token_ids(self._tokenizer, s)) for s in slices)
+        return count
 
     def refuse_overflow(self, text: str, limit: int | None) -> None:
         """Refuse text that is far past `limit` tokens, having read little more than that many."""

@@ -3,6 +3,8 @@
 Every conversation goes through both steps, so `chat` and `render` followed by `generate` agree.
 """
 
+import json
+
 from mlx_driver.utils.chat.controls import control_tokens
 from mlx_driver.utils.chat.conversation import Conversation, parts_of
 from mlx_driver.utils.chat.dialect import Dialect
@@ -66,6 +68,20 @@ class Prompter:
         """Tokenize a rendered or caller-made prompt. `limit` is as for `render`."""
         self._encoder.refuse_overflow(prompt, limit)
         return self._encoder.encode(prompt)
+
+    def escape(self, text: str) -> str:
+        """`text` as part of a prompt in which it holds no control token."""
+        return self._escaper.settle(self._escaper.text(text))
+
+    def count(self, text: str) -> int:
+        """How many tokens `text` has on its own. Counts are remembered, as hosts resend texts."""
+        return self._encoder.count(text)
+
+    def least_tokens(self, message: Message) -> int:
+        """The tokens of a message's own words and calls, which no template leaves out."""
+        calls = [call.function.arguments for call in message.tool_calls or ()]
+        written = [c if isinstance(c, str) else json.dumps(c, ensure_ascii=False) for c in calls]
+        return self.count("".join([self._lasting_text(message), *written]))
 
     def marks(self, ids: list[int]) -> list[int]:
         """Prefix lengths at which state that cannot be trimmed is worth saving, ascending."""

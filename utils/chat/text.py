@@ -33,7 +33,11 @@ class TextStream:
         self._stops = stops
         self._partial: tuple[int, ...] = ()  # Tokens that end inside a character.
         self._held = ""  # Text that may be the start of a stop string.
-        self.stopped = False
+        self.stopped_by: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.stopped_by is not None
 
     def push(self, token: int) -> str:
         """The text that `token` makes certain."""
@@ -48,10 +52,12 @@ class TextStream:
         else:
             self._partial = ()
         text = self._held + text
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.stopped = bool(found)
-        cut = min(found or [_overlap(text, stop) for stop in self._stops], default=len(text))
-        self._held, self._partial = ("", ()) if found else (text[cut:], self._partial)
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            cut, self.stopped_by = min(found)
+            self._held, self._partial = "", ()
+        else:
+            cut = min((_overlap(text, stop) for stop in self._stops), default=len(text))
+            self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:

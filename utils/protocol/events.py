@@ -9,7 +9,7 @@ from mlx_driver.utils import log
 from mlx_driver.utils.errors import Code, ContextOverflow, DriverError
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
-Stage = Literal["download", "load", "prefill"]
+Stage = Literal["download", "load", "compile", "prefill"]
 
 
 class Alternative(Struct):
@@ -51,6 +51,7 @@ class Meta(Struct, omit_defaults=True):
     cache_loaded: bool | None = None
     logprobs: list[Logprob] | None = None
     candidates: list[Candidate] | None = None
+    stop_sequence: str | None = None
     dropped_messages: int | None = None
 
 

@@ -22,6 +22,17 @@ class ImagePart(Struct, tag="image", tag_field="type"):
     """Stands for the next entry of the request's `images`."""
 
 
+class ToolResultPart(Struct, tag="tool_result", tag_field="type"):
+    """A tool's result inside a user message, as Anthropic's API has it."""
+
+    tool_use_id: str | None = None
+    content: str | list[TextPart | ImagePart] = ""
+    is_error: bool = False
+
+
+Part = TextPart | ImagePart | ToolResultPart
+
+
 class FunctionCall(Struct):
     name: str
     arguments: str | dict[str, Any] = {}
@@ -35,7 +46,7 @@ class MessageToolCall(Struct):
 
 class Message(Struct):
     role: Role
-    content: str | list[TextPart | ImagePart] | None = None
+    content: str | list[Part] | None = None
     reasoning_content: str | None = None
     tool_calls: list[MessageToolCall] | None = None
     tool_call_id: str | None = None
@@ -97,6 +108,7 @@ class Options(Struct):
     logprobs: Count | None = None
     response_format: ResponseFormat | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool | None = None
     stream_tool_calls: bool = False
     overflow: Literal["error", "drop_oldest"] = "error"
     max_reasoning_tokens: Count | None = None
