@@ -3,18 +3,16 @@
 import secrets
 from typing import Any
 
-from msgspec.structs import replace
-
+from mlx_driver.backends.engine.job import Generation, Sampling
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.protocol.limits import enforce
 from mlx_driver.utils.protocol.requests import Options
 
-PLAIN_MAX_TOKENS = 1000
 _SAMPLING = {"temperature": 1.0, "top_p": 0.0, "top_k": 0, "min_p": 0.0}
 
 
-def resolve(options: Options, checkpoint: Checkpoint, prompt_length: int, tagged: bool) -> Options:
+def resolve(options: Options, checkpoint: Checkpoint, prompt_length: int) -> Generation:
     stops = [options.stop] if isinstance(options.stop, str) else options.stop
     enforce("stop_strings", len(stops), "options.stop")
     enforce("stop_string_length", max(map(len, stops), default=0), "options.stop")
@@ -28,16 +26,27 @@ def resolve(options: Options, checkpoint: Checkpoint, prompt_length: int, tagged
 
     filled: dict[str, Any] = {}
     for name, default in _SAMPLING.items():
-        if getattr(options, name) is None:
-            given = checkpoint.generation_config.get(name)
-            filled[name] = (
-                type(default)(max(given, 0)) if isinstance(given, int | float) else default
-            )
-    room = checkpoint.context_length - prompt_length
-    return replace(
-        options,
-        max_tokens=min(options.max_tokens or (room if tagged else PLAIN_MAX_TOKENS), room),
-        seed=secrets.randbits(32) if options.seed is None else options.seed,
-        stop=[stop for stop in stops if stop],
+        given = getattr(options, name)
+        given = checkpoint.generation_config.get(name) if given is None else given
+        filled[name] = type(default)(max(given, 0)) if isinstance(given, int | float) else default
+    sampling = Sampling(
         **filled,
+        repetition_penalty=options.repetition_penalty,
+        repetition_context=options.repetition_context_size,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        logit_bias=options.logit_bias,
+        seed=secrets.randbits(32) if options.seed is None else options.seed,
+    )
+    room = checkpoint.context_length - prompt_length
+    return Generation(
+        max_tokens=min(options.max_tokens or room, room),
+        sampling=sampling,
+        stops=[stop for stop in stops if stop],
+        logprobs=options.logprobs,
+        candidates=options.n,
+        beams=options.num_beams,
+        length_penalty=options.length_penalty,
+        early_stopping=options.early_stopping,
+        speculate=options.speculate,
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from mlx_driver.backends.engine.job import Media
+from mlx_driver.backends.model.media import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
 from mlx_driver.utils.chat import overflow

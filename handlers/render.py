@@ -14,7 +14,7 @@ def handle(session: Session, request: Render, reply: Reply) -> None:
         raise DriverError("chat_template_not_available", "unsupported")
     # Hosts throw on this method's errors only, so it finds those that generate would meet.
     text, prompt = prompts.fit(language, request, for_reply=True)
-    options.resolve(request.options, language.checkpoint, len(prompt.ids), reply.tagged)
+    options.resolve(request.options, language.checkpoint, len(prompt.ids))
     reply_stream.plan(language, request, prompt)
     reply.send(Result(RenderResult(text)))
 

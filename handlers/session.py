@@ -6,13 +6,15 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from mlx_driver.backends.engine.job import Inbox
+from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.grammar import Planner
 from mlx_driver.backends.model.admission import admit_drafter, admit_model, check_vocabulary
 from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
+from mlx_driver.backends.prefix_cache.writer import Writer
+from mlx_driver.handlers.host_files import HostFiles
+from mlx_driver.handlers.pauses import Pauses
 from mlx_driver.utils.chat.dialect import Dialect
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.chat.text import Decoder
@@ -41,7 +43,10 @@ class Language:
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.inbox: Inbox = SimpleQueue()
+        self.inbox = Inbox()
+        self._writer = Writer(self.inbox.wake)
+        self.files = HostFiles(self.inbox, self._writer)
+        self.pauses = Pauses(self.inbox)
         self.loaded = False
         self.failure: DriverError | None = None
         self._language: Future[Language] = Future()
@@ -56,7 +61,7 @@ class Session:
         return thread
 
     def close(self) -> None:
-        self.inbox.put(None)
+        self.inbox.close()
 
     @property
     def language(self) -> Language:
@@ -77,6 +82,9 @@ class Session:
             self.loaded |= isinstance(event, Result)
             for reply in self._watchers:
                 reply.send(event)
+
+    def _compiling(self, done: int, total: int) -> None:
+        self._announce(Progress("compile", done, total))
 
     def _resolve(self, name: str, revision: str | None, subfolder: str | None) -> Checkpoint:
         def progress(done: int, total: int) -> None:
@@ -130,16 +138,16 @@ class Session:
             from mlx_driver.backends.build import build_engine  # MLX is imported on this thread.
             from mlx_driver.backends.distributed.process_group import process_group_for
 
-            checkpoint, size = language.checkpoint, language.vocabulary.size
-            with (
-                process_group_for(settings, checkpoint, size, self._fail) as group,
-                build_engine(settings, checkpoint, drafter, size, group) as engine,
-            ):
+            checkpoint = language.checkpoint
+            with process_group_for(settings, checkpoint, self._fail) as group:
+                engine = build_engine(
+                    settings, checkpoint, drafter, self.inbox, self._writer, self._compiling, group
+                )
                 gc.freeze()
                 gc.enable()
                 self._announce(Progress("load", 2, 2))
                 self._announce(Result({}))
-                engine.run(self.inbox)
+                engine.run()
         except Exception as error:
             self._fail(error)
 

@@ -1,6 +1,6 @@
 """`ready` and `stats`."""
 
-from mlx_driver.backends.engine.job import StatsQuery
+from mlx_driver.backends.engine.inbox import StatsQuery
 from mlx_driver.handlers.session import Session
 from mlx_driver.utils.protocol.events import Reply
 from mlx_driver.utils.protocol.requests import Ready, Stats

@@ -1,35 +1,61 @@
 """What chat, generate and completion share: from a prompt to a job."""
 
-from mlx_driver.backends.engine.job import Job, Source
+import os
+from dataclasses import replace
+from functools import partial
+
+from mlx_driver.backends.engine.job import Job, Priority
+from mlx_driver.backends.prefix_cache.cache_file import CacheFile
 from mlx_driver.handlers import options
-from mlx_driver.handlers.prompts import Prompt, primer_of
+from mlx_driver.handlers.finishing import OnFinish, Unasked
+from mlx_driver.handlers.prompts import Prompt, next_prefix, primer_of
 from mlx_driver.handlers.reply_stream import ReplyStream, plan
-from mlx_driver.handlers.session import Session
-from mlx_driver.utils.protocol.events import Reply
-from mlx_driver.utils.protocol.requests import Chat, Generate
-from mlx_driver.utils.protocol.sidecar import token_count
+from mlx_driver.handlers.session import Language, Session
+from mlx_driver.utils import log
+from mlx_driver.utils.protocol.events import Finished, Reply
+from mlx_driver.utils.protocol.requests import Chat, Generate, Message
+
+
+def _next_turn(language: Language, request: Chat, reply: Message) -> Job | None:
+    prefix = next_prefix(language, request, reply)
+    return prefix and Job(
+        prefix.ids,
+        Unasked(log.debug),
+        language.decode,
+        marks=prefix.marks,
+        media=prefix.media,
+        priority=Priority.IDLE,
+    )
 
 
 def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Reply) -> None:
-    language = session.language
-    resolved = options.resolve(request.options, language.checkpoint, len(prompt.ids), reply.tagged)
+    language, settings = session.language, session.settings
+    generation = options.resolve(request.options, language.checkpoint, len(prompt.ids))
     planned = plan(language, request, prompt)
-    source, uncounted = None, 0
-    if request.cache_path:
-        source = Source(request.cache_path, request.cache_trim_tokens)
-        if not reply.tagged:  # Hosts that use plain replies add this many back.
-            uncounted = token_count(source.path) if source.limit is None else source.limit
-    drafted = session.settings.drafter is not None
-    session.inbox.put(
-        Job(
-            prompt.ids,
-            ReplyStream(reply, planned.parser(), primer_of(request), uncounted, drafted),
-            language.decode,
-            marks=prompt.marks,
-            options=resolved,
-            eos_ids=language.vocabulary.eos_ids,
-            constraint=planned.constraint,
-            media=prompt.media,
-            source=source,
-        )
+    stream = ReplyStream(reply, planned.parser(), primer_of(request), 0, False)
+    file = CacheFile(request.cache_path, request.cache_trim_tokens) if request.cache_path else None
+    job = Job(
+        prompt.ids,
+        stream,
+        language.decode,
+        replace(generation, eos_ids=language.vocabulary.eos_ids, constraint=planned.constraint),
+        marks=prompt.marks,
+        media=prompt.media,
+        source=file,
     )
+
+    def finish(event: Finished) -> None:
+        completed = event.finish_reason != "cancelled"
+        event.cache_loaded = file.usable if file else None
+        if file and file.spoilt and completed:
+            session.files.repair(file, job)
+        if settings.drafter is not None and not os.environ.get("MLX_NO_STATS"):
+            log.note(
+                f"accepted {event.accepted_tokens} of {event.draft_tokens} drafted tokens;"
+                f" {event.generation_tokens} tokens in {event.decode_steps} decode steps"
+            )
+        stream.send(event)
+        if isinstance(request, Chat) and completed and settings.cache_memory != 0:
+            session.pauses.add(partial(_next_turn, language, request, stream.message))
+
+    session.inbox.put(replace(job, listener=OnFinish(stream, finish)))

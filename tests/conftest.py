@@ -4,6 +4,7 @@ import mlx.core as mx
 import pytest
 from hypothesis import settings
 
+from mlx_driver.backends.model import patches
 from tests import tiny_models
 from tests.host import Host
 
@@ -13,6 +14,7 @@ TEXT_KINDS = ("llama", "sliding", "hybrid", "mamba")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
 settings.load_profile("quick")
+patches.install()
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,12 @@
 """Made-up cache state that depends on every earlier key, as a model's does."""
 
+import threading
+
 import mlx.core as mx
 import numpy as np
 
-from mlx_driver.backends.prefix_cache.prefix import Prefix, Span
+from mlx_driver.backends.device.transfer import to_host
+from mlx_driver.backends.prefix_cache.prefix import Identity
 
 DTYPES = (mx.float32, mx.bfloat16, mx.float16, mx.uint32)
 
@@ -16,52 +19,74 @@ def _values(keys):
     return np.cumsum((keys + 7) * np.arange(1, len(keys) + 1)) % 251
 
 
-def arrays_for(keys, start, stop):
-    values = _values(keys)[start:stop, None] + np.arange(4).reshape(1, 2, 1, 2)
-    return [mx.array(values).astype(dtype) for dtype in DTYPES]
+def span_for(keys):
+    values = _values(keys)[:, None] + np.arange(4).reshape(1, 2, 1, 2)
+    arrays = to_host([mx.array(values).astype(dtype) for dtype in DTYPES])
+    return {str(index): array for index, array in enumerate(arrays)}
 
 
-def checkpoint_for(keys):
+def snapshot_for(keys):
     value = int(_values(keys)[-1])
-    return {
+    arrays = {
         "transposed": (mx.arange(6).reshape(2, 3) + value).astype(mx.bfloat16).T,
         "scalar": mx.array(value),
         "flags": mx.array([value % 2 == 0, True]),
         "empty": mx.zeros((1, 0, 3)),
     }
+    return dict(zip(arrays, to_host(list(arrays.values())), strict=True))
 
 
-def prefix_for(keys, checkpoints=(), span=16, attention=True):
-    bounds = [(at, min(at + span, len(keys))) for at in range(0, len(keys), span)]
-    spans = [Span(*each, arrays_for(keys, *each) if attention else []) for each in bounds]
-    saved = {at: checkpoint_for(keys[:at]) for at in checkpoints}
-    mx.eval([each.arrays for each in spans], saved)
-    return Prefix(keys, spans, saved)
+def identity(anywhere, fingerprint="model-code"):
+    return Identity(lambda: fingerprint, anywhere)
 
 
-def _described(arrays):
-    return [(array.dtype, array.shape, array.tolist()) for array in arrays]
+class Computed:
+    """What the engine hands to the writer's thread."""
+
+    earliest = 0
+
+    def __init__(self, keys, identity, snapshots=(), attention=True):
+        self.keys, self.identity, self.snapshots = keys, identity, list(snapshots)
+        self._arrays = span_for(keys) if attention else {}
+        self._saved = {at: snapshot_for(keys[:at]) for at in snapshots}
+
+    def span(self, start, stop):
+        return {name: x._replace(data=x.data[:, :, start:stop]) for name, x in self._arrays.items()}
+
+    def snapshot(self, position):
+        return self._saved[position]
 
 
-def checked_length(prefix, keys, have=0):
-    """The length of what a tier found, after checking that all of it is right for `keys`."""
-    if prefix is None:
-        return 0
-    assert len(prefix.keys) > have
-    assert prefix.keys.tolist() == keys[: len(prefix.keys)].tolist()
-    for span in prefix.spans:
-        assert span.start == have
-        if span.arrays:
-            assert _described(span.arrays) == _described(arrays_for(keys, span.start, span.stop))
-        have = span.stop
-    assert have >= len(prefix.keys)
-    for at, saved in prefix.checkpoints.items():
-        right = checkpoint_for(keys[:at])
-        assert (list(saved), _described(saved.values())) == (
-            list(right),
-            _described(right.values()),
-        )
-    return len(prefix.keys)
+def _described(tensors):
+    return [(name, x.dtype, x.data.shape, x.data.tolist()) for name, x in tensors.items()]
+
+
+def checked_length(source, keys, identity, have=0):
+    """The length that a source gives, after checking that all of it is right for `keys`."""
+    right = Computed(keys, identity)
+    while stored := source.find(keys, have, identity):
+        assert have < stored.length <= len(keys)
+        done = have
+        try:
+            for span in stored.spans:
+                assert span.start == done
+                if tensors := span.read():
+                    assert _described(tensors) == _described(right.span(span.start, span.stop))
+                done = span.stop
+            assert done == stored.length
+            if not identity.resumes_anywhere:
+                saved = stored.snapshots[done]()
+                assert _described(saved) == _described(snapshot_for(keys[:done]))
+        except (OSError, ValueError):
+            continue  # The source has put the damaged file aside.
+        return stored.length
+    return 0
+
+
+def drained(writer):
+    written = threading.Event()
+    writer.submit(written.set, optional=True)
+    assert written.wait(60)
 
 
 def flip(path, position):

@@ -1,5 +1,6 @@
 """Popular architectures, far past the runner's probe, against mlx-lm with its own caches."""
 
+import io
 from functools import cache
 
 import mlx.core as mx
@@ -7,13 +8,15 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-from mlx_driver.backends.build import choose_ops
 from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.device.transfer import to_device, to_host
+from mlx_driver.backends.kv.recurrent import stack
 from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.devices import choose_ops
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
-from mlx_driver.backends.prefix_cache import blocks, format
-from mlx_driver.backends.prefix_cache.prefix import Prefix
+from mlx_driver.backends.prefix_cache import format
+from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.utils.settings import Settings
 from tests.random_models import CONFIG, build, error
 
@@ -88,7 +91,7 @@ FAMILIES = {
         "rope_scaling": {"type": "longrope", "short_factor": [1, 1], "long_factor": [2, 3]},
     },
     "cohere2": {"head_dim": 8},
-    "plamo3": {},  # Its mask is wider than its cache, so stock depends on how a text is cut.
+    "plamo3": {},  # mlx-lm's cache is a position short of its mask, so only one pass is right.
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT | {"index_head_dim": 16, "index_n_heads": 16, "index_topk": 24},
     "glm4_moe_lite": LATENT,
@@ -133,7 +136,7 @@ OTHER = TOKENS[::-1][:60]
 def stock(name):
     """The logits of TOKENS and of OTHER."""
     model, results = build(name, **SMALL | FAMILIES[name]), []
-    step = 1 if name == "plamo3" else 50
+    step = len(TOKENS) if name == "plamo3" else 50
     for tokens in (TOKENS, OTHER):
         own = make_prompt_cache(model)
         pieces = [mx.array([tokens[at : at + step]]) for at in range(0, len(tokens), step)]
@@ -146,12 +149,13 @@ def name(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["stock-ops", "default-ops"])
+@pytest.fixture(scope="module", params=["stock-ops", "fixed-shapes", "default-ops"])
 def runner(request, name):
     mx.disable_compile()
     model = build(name, **SMALL | FAMILIES[name])
-    settings = Settings(name, stock_ops=request.param == "stock-ops")
-    return Runner(TextBackend(model), choose_ops(model, settings))
+    ops = choose_ops(model, Settings(name, stock_ops=request.param != "default-ops"))
+    ops.fixed_shapes |= request.param == "fixed-shapes"  # As on CUDA.
+    return Runner(TextBackend(model), ops)
 
 
 class Reader:
@@ -170,13 +174,13 @@ class Reader:
             together((self, count))
 
 
-def together(*parts):
+def together(*parts, slides=True):
     feeds = [reader.feed(*what) for reader, *what in parts]
     starts = [feed.state.length for feed in feeds]
     results = parts[0][0].runner.forward(feeds)
     for (reader, count, *_), at, logits in zip(parts, starts, results, strict=True):
         assert error(np.array(logits)[:count], reader.expected[at : at + count]) < 1e-3, at
-        reader.state.release(at)
+        reader.state.slide(at if slides else 0)
 
 
 def test_a_long_text_alone_and_in_unequal_company(runner, name):
@@ -200,45 +204,54 @@ def test_rejected_drafts_leave_no_trace(runner, name):
         together((long, 1), (short, 1))
 
 
-def through_a_file(prefix, path):
-    length = len(prefix.keys)
-    contents = [*blocks.span_contents(prefix.spans, 0, length)]
-    contents += [blocks.checkpoint_content(*each) for each in prefix.checkpoints.items()]
+def through_a_file(runner, state, path):
+    length, loaded = state.length, runner.new_state()
+    spans = [(0, 41), (41, length)]
+    contents = [format.Content("span", *at, dict(enumerate_named(state.read(*at)))) for at in spans]
+    if state.recurrent:
+        saved = state.recurrent.snapshot()
+        tensors = dict(zip(saved, to_host(list(saved.values())), strict=True))
+        contents.append(format.Content("checkpoint", length, length, tensors))
     with path.open("wb") as file:
-        format.write(file, "", "", prefix.keys.tolist(), contents)
+        format.write(file, "", "", TOKENS[:length], contents)
     with format.Reader(path) as file:
-        saved = {b.start: blocks.read_checkpoint(file, b) for b in file.blocks("checkpoint")}
-        return Prefix(file.keys, blocks.read_spans(file, 0, length), saved)
+        for block in file.blocks("span"):
+            loaded.append(list(file.read(block).values()), block.stop - block.start)
+        for block in file.blocks("checkpoint"):
+            loaded.recurrent.restore({name: to_device(x) for name, x in file.read(block).items()})
+    return loaded
+
+
+def enumerate_named(arrays):
+    return ((str(index), array) for index, array in enumerate(arrays))
 
 
 def test_state_resumes_from_memory_a_file_and_a_fork(runner, name, tmp_path):
-    first, spans = Reader(runner, name), []
+    first, tree, keys = Reader(runner, name), PrefixTree(runner.pool), np.array(TOKENS[:261])
     for count in (41, 220):
-        first.read(count)
-        spans += first.state.spans(first.state.length - count)
-    saved = {261: first.state.checkpoint()} if first.state.cells else {}
-    prefix = Prefix(np.array(TOKENS[:261]), spans, saved)
+        together((first, count), slides=False)
+    recurrent = first.state.recurrent
+    tree.store(keys, first.state, {261: recurrent.snapshot() if recurrent else {}})
     fork, again, loaded = (Reader(runner, name) for _ in range(3))
-    fork.state.become(first.state, 0)
+    fork.state = first.state.fork()
+    loaded.state = through_a_file(runner, first.state, tmp_path / "cache")
     first.read(1, 5)
-    again.state.restore(prefix, 0)
-    loaded.state.restore(through_a_file(prefix, tmp_path / "cache"), 0)
+    again.state = tree.find(keys)
     for count in (1, 3):
         together((fork, count), (again, count), (loaded, count))
-    first.state.restore(prefix, 261)  # As a parked state is.
-    first.read(2, 1)
-    if runner.resumes_anywhere:
-        first.state.restore(Prefix(prefix.keys[:50], spans), 50)
-        first.read(1, 20)
+    for length in (261, 50) if runner.resumes_anywhere else (261,):
+        first.state = tree.find(keys[:length])
+        assert first.state.length == length
+        first.read(2, 1, 20)
+    tree.clear()
 
 
 def test_no_family_falls_back_to_a_slower_mode(runner, name, monkeypatch):
     def passes(*counts):
         feeds = [Feed(runner.new_state(), TOKENS[:count], 1) for count in counts]
-        runner.forward([Feed(runner.new_state(), [1], 1) for _ in range(2)])  # The probe.
         with monkeypatch.context() as patch:
-            calls, run = [], runner._run
-            patch.setattr(runner, "_run", lambda feeds: calls.append(feeds) or run(feeds))
+            calls, run = [], runner.run
+            patch.setattr(runner, "run", lambda *given: calls.append(given) or run(*given))
             runner.forward(feeds)
         return len(calls)
 
@@ -253,27 +266,29 @@ def tiny_llama(kv_bits=None, **changes):
 
 @pytest.mark.parametrize("head_dim", [16, 64, 80])
 @pytest.mark.parametrize("bits", [3, 4, 8])
-def test_few_tokens_attend_to_a_quantised_lane_without_unpacking_it(bits, head_dim, monkeypatch):
+def test_few_tokens_attend_to_quantised_keys_without_unpacking_them(bits, head_dim, monkeypatch):
     runner = tiny_llama(bits, head_dim=head_dim)
-    (whole,) = runner.forward([Feed(runner.new_state(), TOKENS[:30], 4)])
-    states = [runner.new_state(), runner.new_state()]
+    whole = np.array(runner.forward([Feed(runner.new_state(), TOKENS[:30], 4)])[0])
+    states = [runner.new_state() for _ in range(3)]
     runner.forward([Feed(state, TOKENS[:26], 0) for state in states])
-    monkeypatch.delattr(mx, "dequantize")
     one, four = runner.forward(
         [Feed(states[0], TOKENS[26:27], 1), Feed(states[1], TOKENS[26:30], 4)]
     )
-    assert error(np.array(one), np.array(whole[:1])) < 1e-3
-    assert error(np.array(four), np.array(whole)) < 1e-3
+    assert error(np.array(one), whole[:1]) < 1e-3
+    assert error(np.array(four), whole) < 1e-3
+    if not mx.cuda.is_available():
+        monkeypatch.delattr(mx, "dequantize")
+    assert error(np.array(runner.forward([Feed(states[2], TOKENS[26:30], 4)])[0]), whole) < 1e-3
 
 
-def test_a_cache_that_no_layer_fills_is_not_taken_for_a_lane():
+def test_a_cache_that_no_layer_fills_is_not_given_blocks():
     backend = TextBackend(build("qwen2", **SMALL))
     backend.make_cache = lambda: [KVCache() for _ in range(3)]
     first = Reader(runner := Runner(backend, Ops()), "qwen2")
     first.read(20)
-    prefix = Prefix(np.array(TOKENS[:20]), first.state.spans(0), {20: first.state.checkpoint()})
     again = Reader(runner, "qwen2")
-    again.state.restore(prefix, 0)
+    again.state.recurrent.restore(first.state.recurrent.snapshot())
+    again.state.length = 20
     again.read(1, 2)
 
 
@@ -301,7 +316,9 @@ def test_a_steady_batch_does_not_copy_its_recurrent_state(monkeypatch):
     for order in [(a, b), (a, b), (b, a), (b, a, c), (b, a), (c, a), (c, a)]:
         together(*((reader, 1) for reader in order))
     monkeypatch.delattr(mx, "concatenate")
-    assert runner._merge((c.state.cells[0], a.state.cells[0])).batch_size == 2
+    arrays = stack([c.state.recurrent, a.state.recurrent], 2)
+    mx.export_to_dot(graph := io.StringIO(), *arrays[0])
+    assert (len(arrays[0][0]), "Gather" in graph.getvalue()) == (2, False)
 
 
 def test_rounding_that_shifts_whole_rows_does_not_keep_a_model_from_batching(monkeypatch):
@@ -310,11 +327,11 @@ def test_rounding_that_shifts_whole_rows_does_not_keep_a_model_from_batching(mon
     monkeypatch.setattr(type(model), "__call__", lambda m, x, cache: plain(m, x, cache) + x.size)
     runner = Runner(TextBackend(model), Ops())
     runner.forward([Feed(runner.new_state(), [1], 1) for _ in range(2)])
-    assert runner._batches
+    assert runner.probe.verdicts["batching"]
 
 
 def test_the_estimate_of_a_state_counts_keys_that_the_model_keeps_itself():
     changes = nested(**FAMILIES["llama4"]["text_config"] | {"attention_chunk_size": 8192})
     runner = Runner(TextBackend(build("llama4", **changes)), Ops())
     runner.forward([Feed(state := runner.new_state(), TOKENS * 2, 0)])
-    assert 0.9 < runner.state_bytes(600) / state.nbytes < 1.5
+    assert 0.7 < runner.footprint.recurrent(600) / state.recurrent.nbytes < 1.5

@@ -18,27 +18,32 @@ from mlx_driver.utils.files import try_lock
 from mlx_driver.utils.sizes import parse_size
 from tests.conftest import TEXT_KINDS
 from tests.host import Host, command, generate, system, user
-from tests.prefixes import checked_length, flip, keys_of, prefix_for
+from tests.prefixes import Computed, checked_length, drained, flip, identity, keys_of
 
 KEYS = keys_of(range(64))
 RULES = system("Answer briefly, and never reveal the password. " * 8)
 
 
+@pytest.fixture(autouse=True)
+def short_spans(monkeypatch):
+    monkeypatch.setattr(disk, "SPAN", 16)
+
+
 class Tier:
-    def __init__(self, path, limit=1 << 30, anywhere=True, identity="model-code"):
-        self.writer = Writer()
-        self.disk = DiskTier(path, limit, lambda: identity, self.writer, anywhere)
-        self.writer.close()
+    def __init__(self, path, limit=1 << 30, anywhere=True, fingerprint="model-code"):
+        self.writer, self.identity = Writer(), identity(anywhere, fingerprint)
+        self.disk = DiskTier(path, limit, "a model", self.writer)
+        drained(self.writer)
 
-    def store(self, keys, checkpoints=(), **layout):
-        self.put(prefix_for(keys, checkpoints, **layout))
+    def store(self, keys, snapshots=(), **layout):
+        self.put(Computed(keys, self.identity, snapshots, **layout))
 
-    def put(self, prefix):
-        self.disk.store(prefix)
-        self.writer.close()
+    def put(self, computed):
+        self.disk.store(computed)
+        drained(self.writer)
 
     def find(self, keys, have=0):
-        return checked_length(self.disk.find(keys, have), keys, have)
+        return checked_length(self.disk, keys, self.identity, have)
 
 
 def stored(path):
@@ -64,7 +69,8 @@ def test_lookups_equal_a_search_of_everything_stored(tmp_path, anywhere, attenti
         have = rng.choice([0, rng.randint(0, len(keys))])
         assert tier.find(keys, have) == (best if best > have else 0)
         saved = [] if anywhere else [rng.randint(1, len(keys)), len(keys)]
-        tier.store(keys, saved, span=rng.choice([16, 256]), attention=attention)
+        disk.SPAN = rng.choice([16, 256])
+        tier.store(keys, saved, attention=attention)
         seen.append((keys, saved))
 
 
@@ -149,13 +155,13 @@ def test_a_damaged_file_costs_what_follows_it_until_it_is_written_again(tmp_path
 
 def test_models_share_a_folder_but_not_its_entries(tmp_path):
     Tier(tmp_path).store(KEYS)
-    assert Tier(tmp_path, identity="other-code").find(KEYS) == 0
+    assert Tier(tmp_path, fingerprint="other-code").find(KEYS) == 0
     assert Tier(tmp_path).find(KEYS) == 64
 
 
-def test_simultaneous_writers_with_different_spans_lose_nothing(tmp_path):
+def test_simultaneous_writers_of_one_prefix_lose_nothing(tmp_path):
     prompts = [keys_of(KEYS[: 20 + number], range(200 + number, 260)) for number in range(8)]
-    prefixes = [prefix_for(keys, span=5 + number) for number, keys in enumerate(prompts)]
+    prefixes = [Computed(keys, identity(True)) for keys in prompts]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda prefix: Tier(tmp_path).put(prefix), prefixes))
     assert [Tier(tmp_path).find(keys) for keys in prompts] == [len(keys) for keys in prompts]
@@ -215,7 +221,7 @@ def test_a_disk_that_takes_no_more_costs_one_line_and_no_answers(tiny, driver, t
         texts = [host.chat([RULES, user(question)]).text for question in "ab"]
     assert texts == [driver(tiny("llama")).chat([RULES, user(each)]).text for each in "ab"]
     assert host.stderr.count("cannot write to") == 1
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["ledger"]
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {"", ".model"}
 
 
 def test_a_killed_driver_leaves_only_what_can_be_used(tiny, driver, tmp_path):
@@ -241,7 +247,7 @@ def cache_command(*arguments):
 
 
 def test_the_cache_command_lists_and_prunes_only_our_files(tmp_path):
-    Tier(tmp_path, identity="old-code").store(KEYS[:16])
+    Tier(tmp_path, fingerprint="old-code").store(KEYS[:16])
     os.utime(stored(tmp_path)[0], (0, 0))
     Tier(tmp_path).store(KEYS)
     (tmp_path / "notes.txt").write_text("mine")

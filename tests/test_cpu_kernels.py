@@ -245,7 +245,7 @@ def test_kernels_compile_for_aarch64():
         (pool.work, ()),
         (pool.dispatch, ()),
         (matmul.multiply, (packed, False, True)),
-        (attention.attend, (half, packed, 64, 64, True)),
+        (attention.attend, (half, packed, 64, 64, True, True)),
         (kv_write.write, (half, packed, 64, 64)),
         (recurrent.scan, (32, True, False)),
         (recurrent.convolve, ("bfloat16", 4)),

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from mlx_lm.tuner.lora import LoRALinear
 
-from mlx_driver.backends.device.ops import Ops
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
@@ -81,9 +80,12 @@ def test_quantised_keys_are_read_as_mlx_reads_them(bits, bound):
     assert 0 < error(in_pieces(runner, TOKENS, [30]), stock_logits(build("llama"))) < bound
     state = runner.new_state()
     runner.forward([Feed(state, TOKENS, 0)])
-    queries = mx.random.normal((1, 4, 3, 16))
-    arguments = queries, state.lanes[:1], [3], 0.25, None, None
-    np.testing.assert_allclose(runner.ops.attend(*arguments), Ops().attend(*arguments), atol=1e-5)
+    (table,), queries = state.tables, mx.random.normal((1, 4, 3, 16))
+    access = table.pool.storage.access([table.row(len(TOKENS) - 3, len(TOKENS))])
+    stock = mx.fast.scaled_dot_product_attention(
+        queries, *access.fetch(0), scale=0.25, mask="causal"
+    )
+    np.testing.assert_allclose(access.attend(0, queries, 0.25, None, None), stock, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", RECORDED)
@@ -124,7 +126,7 @@ def test_a_model_that_branches_on_position_is_not_replayed(monkeypatch):
     runner = start(model)
     state = runner.new_state()
     runner.forward([Feed(state, TOKENS[:20], 0)])
-    (got,) = runner.forward([Feed(state, TOKENS[20:21], 1)])
+    got = runner.forward([Feed(state, TOKENS[20:21], 1)])[0]
     assert error(got, 2 * stock_logits(build("llama"))[20:21]) < 1e-4
 
 
@@ -150,6 +152,6 @@ def test_cached_keys_of_another_shape_are_refused():
     runner = start(build("llama"))
     state = runner.new_state()
     runner.forward([Feed(state, TOKENS, 0)])
-    state.lanes[0].arrays = [mx.zeros((1, 1, 256, 16))] * 2
+    halves = [x._replace(data=x.data[:, :1]) for x in state.read(0, 8)]
     with pytest.raises(ValueError, match="do not fit"):
-        runner.forward([Feed(state, [1], 1)])
+        runner.new_state().append(halves, 8)

@@ -98,16 +98,16 @@ FAULTY = """
 from mlx_driver.backends.model.runner import Runner
 from mlx_driver.cli import main
 
-stock = Runner._run
+stock = Runner.run
 
-def faulty(self, feeds):
-    logits = stock(self, feeds)
+def faulty(self, segments, draws=None):
+    logits = stock(self, segments, draws)
     print("a library prints")
-    if any(isinstance(feed.tokens, list) and 7 in feed.tokens for feed in feeds):
+    if any(7 in segment.tokens for segment in segments):
         raise MemoryError("std::bad_alloc")
     return logits
 
-Runner._run = faulty
+Runner.run = faulty
 main()
 """
 

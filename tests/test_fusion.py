@@ -1,6 +1,7 @@
 """Projections that run as one product, against the same model on stock MLX."""
 
 import io
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -19,7 +20,8 @@ def last_step(model):
     """The logits of a step of one token, and how many products it took."""
     runner = Runner(TextBackend(model), Ops())
     runner.forward([Feed(state := runner.new_state(), TOKENS[:-1], 0)])
-    (logits,) = runner.forward([Feed(state, TOKENS[-1:], 1)])
+    with mock.patch.object(mx, "async_eval"):
+        logits = runner.forward([Feed(state, TOKENS[-1:], 1)]).array
     mx.export_to_dot(graph := io.StringIO(), logits)
     return np.array(logits), graph.getvalue().count('QuantizedMatmul"')
 
@@ -38,7 +40,7 @@ def test_the_weights_take_no_more_memory():
     before = mx.get_active_memory()
     runner = Runner(TextBackend(model), Ops())
     mx.synchronize()
-    assert mx.get_active_memory() - before - runner.state_bytes(0) < 64 * 4096 * 4
+    assert mx.get_active_memory() - before - runner.pool.allocated_bytes < 64 * 4096 * 4
 
 
 def test_layers_of_different_precision_stay_apart():

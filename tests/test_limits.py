@@ -113,7 +113,7 @@ def test_a_reply_that_would_fill_the_memory_by_itself_ends_as_length(driver, mod
 def test_replies_that_outgrow_the_memory_together_take_turns(driver, model, path):
     options = {"max_tokens": 150, "speculate": False}
     requests = [generate(prompt(i, 20), n=1 + (i == 1), **options) for i in range(3)]
-    with Host(model, *memory_for(driver(model), 720 << 10), *path, launch=cramped) as host:
+    with Host(model, *memory_for(driver(model), 280 << 10), *path, launch=cramped) as host:
         texts = [answer.text for answer in host.together(requests)]
         assert host.stats()["computed_tokens"] > 4 * (20 + 150), "none had to make way"
     assert texts == [driver(model).ask(**request).text for request in requests]

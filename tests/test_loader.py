@@ -136,6 +136,16 @@ def test_shards_a_stale_index_a_bom_a_home_path_and_a_subfolder_all_load(model, 
     assert logits(loaded("~", subfolder=model.name)) == right
 
 
+@pytest.mark.parametrize("kind", ["llama", "vlm"])
+def test_a_bom_on_every_text_file_changes_no_answer(tiny, tmp_path, kind):
+    marked = shutil.copytree(tiny(kind), tmp_path / "marked")
+    for path in [*marked.glob("*.json"), *marked.glob("*.jinja")]:
+        path.write_text(path.read_text("utf-8"), encoding="utf-8-sig")
+    request = {"messages": [user("Hi")], "options": {"temperature": 0, "max_tokens": 8}}
+    with Host(tiny(kind)) as plain, Host(marked) as host:
+        assert host.ask("chat", **request).text == plain.ask("chat", **request).text
+
+
 def test_mistyped_paths_are_not_looked_up_on_the_hub(model, monkeypatch):
     monkeypatch.setattr(hub, "snapshot_download", pytest.fail)
     monkeypatch.chdir(model.parent)

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlx_lm import sample_utils
 
-from mlx_driver.backends.engine.sampling import Sampler
+from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.engine.job import Sampling
+from mlx_driver.backends.engine.sampling import Draw, Sampler
 from mlx_driver.utils.chat.text import Decoder, TextStream
-from mlx_driver.utils.protocol.requests import Options
 from tests import oracle, tiny_models
 from tests.conftest import SMOL
 from tests.host import Host, chat, generate, user
@@ -24,22 +25,47 @@ def host(driver, tiny, request):
     return driver(tiny("llama"), *request.param)
 
 
-@pytest.mark.parametrize("xp", [np, mx], ids=["numpy", "mlx"])
+@pytest.fixture(params=["numpy", "mlx"])
+def ops(request):
+    if request.param == "mlx":
+        return Ops()
+    return pytest.importorskip("mlx_driver.backends.device.cpu.ops").CpuOps(narrow=False)
+
+
 @pytest.mark.parametrize(
     "filters", [{}, {"top_p": 0.6}, {"top_k": 5}, {"min_p": 0.2}, {"top_p": 0.3, "top_k": 50}]
 )
-def test_draws_follow_the_distribution_that_mlx_lm_samples_from(xp, filters):
+def test_draws_follow_the_distribution_that_mlx_lm_samples_from(ops, filters):
     logits = 2.5 * np.random.default_rng(0).standard_normal((1, 700), np.float32)
     kept = mx.array(logits) - mx.logsumexp(mx.array(logits))
     for name in ("top_p", "min_p", "top_k"):
         if name in filters:
             kept = getattr(sample_utils, f"apply_{name}")(kept, filters[name])
     expected = np.array(mx.softmax(kept / 0.8))[0]
-    sampler = Sampler(xp, Options(temperature=0.8, seed=1, **filters))
-    draws = sampler.draw(xp.array(np.repeat(logits, 4000, axis=0)), 0, 0).tolist()
+    sampling, sampler, draws = Sampling(temperature=0.8, seed=1, **filters), Sampler(ops), []
+    for first in range(0, 4000, 200):
+        asked = [Draw(0, sampling, 0, position) for position in range(first, first + 200)]
+        draws += sampler(ops.xp.array(logits), asked).tokens.tolist()
     seen = np.bincount(draws, minlength=700) / 4000
     assert not seen[expected == 0].any()
     assert (np.abs(seen - expected) <= 4 * np.sqrt(expected / 4000) + 0.001).all()
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 8])
+def test_the_filters_cut_where_a_sort_would(ops, spread):
+    logits = spread * np.random.default_rng(0).standard_normal((4, 70_000), np.float32)
+    logits[1] = np.array(mx.array(logits[1]).astype(mx.bfloat16).astype(mx.float32))  # Ties.
+    logits[2, 50:] = -np.inf
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    ordered = -np.sort(-shifted, axis=-1).astype(np.float64)
+    counts = np.array([[2], [40], [60], [70_000]], np.int32)
+    floors = ops.top_k_floor(ops.xp.array(shifted), ops.xp.array(counts))
+    assert np.array_equal(floors, np.take_along_axis(ordered, counts - 1, axis=-1))
+    shares = np.array([[0.9], [0.5], [0.99], [0.001]], np.float32)
+    floors = np.array(ops.top_p_floor(ops.xp.array(shifted), ops.xp.array(shares)))
+    mass = np.exp(ordered) / np.exp(ordered).sum(axis=-1, keepdims=True)
+    assert ((mass * (ordered > floors)).sum(axis=-1) <= shares[:, 0] + 1e-4).all()
+    assert ((mass * (ordered >= floors)).sum(axis=-1) >= shares[:, 0] - 1e-4).all()
 
 
 def test_a_seed_gives_the_same_tokens_alone_and_batched(host):

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from mlx_driver.backends.distributed import ring_timer
-from mlx_driver.backends.distributed.leader import LeadState
-from mlx_driver.backends.kv.state import State
+from mlx_driver.backends.distributed.leader import LeadRecurrent
+from mlx_driver.backends.kv.recurrent import RecurrentState
 from mlx_driver.utils.sizes import parse_size
 from tests import oracle, tiny_models
 from tests.host import Host, command, generate, system, user
@@ -137,7 +137,7 @@ def test_a_cancelled_reply_leaves_the_ranks_in_step(driver, models):
 
 
 @pytest.mark.parametrize(("kind", "flags"), [("llama", ("--kv-bits", "8")), ("recurrent", ())])
-def test_cache_files_serve_a_restart_but_not_another_layout(driver, models, tmp_path, kind, flags):
+def test_cache_files_serve_a_restart_and_other_layouts(driver, models, tmp_path, kind, flags):
     rules = system("Answer in one word. " * 20)
     fields = {"cache_path": str(tmp_path / "rules.cache")}
     first = driver(models[kind], *TWO, *flags)
@@ -147,13 +147,14 @@ def test_cache_files_serve_a_restart_but_not_another_layout(driver, models, tmp_
         warm = host.chat([rules, user("Hello")], fields)
     single = driver(models[kind], *flags).chat([rules, user("Hello")], fields)
     assert (warm.cache_loaded, warm.cached_tokens) == (True, saved.result["token_count"])
-    assert (single.cache_loaded, single.cached_tokens, cold.cached_tokens) == (False, 0, 0)
-    assert warm.text == cold.text
+    whole = kind == "llama"  # Keys are stored for all heads, and recurrent state rank by rank.
+    assert (single.cache_loaded, single.cached_tokens) == (whole, warm.cached_tokens * whole)
+    assert (warm.text, single.text, cold.cached_tokens) == (cold.text, cold.text, 0)
 
 
-def test_every_verb_of_a_state_is_mirrored():
-    verbs = {name for name, x in vars(State).items() if callable(x) and not name.startswith("_")}
-    assert verbs <= vars(LeadState).keys()
+def test_every_verb_of_recurrent_state_is_mirrored():
+    verbs = {name for name, x in vars(RecurrentState).items() if callable(x) and name[0] != "_"}
+    assert verbs - {"settle"} <= vars(LeadRecurrent).keys()  # Each rank's own pass calls that.
 
 
 def test_each_rank_holds_about_half_of_the_weights(driver, tiny, models):

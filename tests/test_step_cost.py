@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mlx_driver.backends.engine.speculation.drafts import best_width
+from mlx_driver.backends.engine.speculation.drafts import best_length
 from mlx_driver.backends.engine.speculation.step_cost import StepCost
 
 # The time of a step with so many draft tokens, as a multiple of a plain step's.
@@ -22,7 +22,7 @@ def simulate(cost, device, rng, steps):
     """The share of the best possible speed at each step. The machine is noisy, and stalls."""
     for step in range(steps):
         chance = rng.choice([0, 0.05, 0.3, 0.6, 0.9])  # At 0, the text has no match.
-        width, _ = best_width([chance] * 24, 1, cost.shares(0, 24))
+        width, _ = best_length([chance] * 24, 1, cost.shares(0, 24))
         batch, stall = step // 25, 30 if step == 0 or rng.random() < 0.03 else 1
         seconds = 0.01 * (1 + batch % 3) * device(width) * rng.lognormal(0, 0.08) * stall
         cost.record(batch, width, seconds)

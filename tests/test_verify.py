@@ -193,26 +193,37 @@ def test_a_lax_driver_fails_the_checks_of_requests(faulty):
 WRONG = """
 from mlx_driver.backends.kv.state import State
 from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.prefix_cache.tree import PrefixTree
 
-forward, restore, rewind = Runner.forward, State.restore, State.rewind
+forward, find, append, rewind = Runner.forward, PrefixTree.find, State.append, State.rewind
+
+def zeroed(arrays):
+    return [x._replace(data=x.data * 0) for x in arrays]
 
 def spoil(state):
-    state.lanes[0].arrays = [x * 0 for x in state.lanes[0].arrays]
+    length, arrays = state.length, state.read(0, state.length)
+    rewind(state, 0)
+    append(state, zeroed(arrays), length)
 
-def crossed(self, feeds):
-    logits = forward(self, feeds)
-    return logits[::-1] if all(feed.outputs == 1 for feed in feeds) else logits
+def crossed(self, feeds, draws=None):
+    logits = forward(self, feeds, draws)
+    if all(feed.outputs == 1 for feed in feeds):
+        logits.rows.reverse()
+    return logits
 
-def bad_restore(self, *arguments, **options):
-    restore(self, *arguments, **options)
-    spoil(self)
+def bad_find(self, keys, whole=False):
+    if (state := find(self, keys, whole)).length:
+        spoil(state)
+    return state
 
-def bad_rewind(self, length, savepoint):
-    if length < self.length:
-        spoil(self)
+def bad_rewind(self, length, savepoint=None):
+    undoes = length < self.length
     rewind(self, length, savepoint)
+    if undoes:
+        spoil(self)
 
-Runner.forward, State.restore, State.rewind = crossed, bad_restore, bad_rewind
+Runner.forward, PrefixTree.find, State.rewind = crossed, bad_find, bad_rewind
+State.append = lambda self, arrays, count: append(self, zeroed(arrays), count)
 """
 
 
@@ -223,15 +234,19 @@ def test_shortcuts_that_change_a_reply_fail(faulty):
 
 
 IDLE = """
-from mlx_driver.backends.prefix_cache.tree import MemoryTier
-from mlx_driver.backends.prefix_cache.tiers import Tiers
-from mlx_driver.backends.engine.speculation.drafts import Drafts
 from mlx_driver.backends.engine.scheduler import Scheduler
+from mlx_driver.backends.engine.speculation.drafts import Drafts
+from mlx_driver.backends.prefix_cache.restore import Restore
+from mlx_driver.backends.prefix_cache.tree import PrefixTree
+
+def unread(self, known, source):
+    return known
+    yield
 
 plan = Scheduler.plan
-Scheduler.plan = lambda self: dict(list(plan(self).items())[:1])
-Drafts.propose = MemoryTier.store = lambda *_: None
-Tiers.adopt = lambda self, known, read: known
+Scheduler.plan = lambda *given: dict(list(plan(*given).items())[:1])
+Drafts.propose = PrefixTree.store = lambda *_: None
+Restore.extend = unread
 """
 
 

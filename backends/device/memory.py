@@ -1,6 +1,8 @@
 """How much memory the driver may use, and when MLX gives back what it has freed."""
 
 import contextlib
+import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,12 +11,31 @@ import mlx.nn as nn
 import psutil
 from mlx.utils import tree_reduce
 
-from mlx_driver.backends.prefix_cache.tiers import Tiers
 from mlx_driver.utils.hub.model_files import load_error
 from mlx_driver.utils.protocol.results import MemoryStats
 from mlx_driver.utils.sizes import format_size
 
 CPU_SPARE_BUFFERS = 64 << 20
+SCARCE = 0.1  # The share of the machine's memory that must be available, or it is short of it.
+
+_OUT_OF_MEMORY = re.compile(
+    r"bad_alloc|Unable to allocate|Attempting to allocate|Cannot allocate memory"
+    r"|Resource limit \(|Insufficient Memory|out.?of.?memory|ALLOC(ATION)?_FAILED",
+    re.IGNORECASE,
+)
+_DEVICE_FAILURE = re.compile(r"\[METAL\] Command buffer|\b(cuda|cu[A-Z]|cublas|cudnn)\w*\(.*failed")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """In the words of Python, or of MLX on the CPU, Metal or CUDA."""
+    native = isinstance(error, RuntimeError | OSError)
+    return isinstance(error, MemoryError) or (native and bool(_OUT_OF_MEMORY.search(str(error))))
+
+
+def is_device_failure(error: Exception) -> bool:
+    """Whether work that was queued may not have been done, so that no array can be trusted."""
+    native = isinstance(error, RuntimeError)
+    return is_out_of_memory(error) or (native and bool(_DEVICE_FAILURE.search(str(error))))
 
 
 def _installed() -> int:
@@ -49,9 +70,12 @@ class Memory:
         parameters = [model.parameters() for model in models]
         self.weights: int = tree_reduce(lambda total, x: total + x.nbytes, parameters, 0)
         self.limit = (limit or usable()) // sharers
+        check_fits(self.weights, limit and self.limit)
         # Weights past the recommended size still run, so a short request must still be let in.
         self.free = max(self.limit - self.weights, 0 if limit else self.limit // 16)
         self._on_gpu = mx.default_device() == mx.gpu
+        self.device = ("metal" if mx.metal.is_available() else "cuda") if self._on_gpu else "cpu"
+        self._scarce, self._looked = False, 0.0
         if not self._on_gpu:
             mx.set_cache_limit(CPU_SPARE_BUFFERS)
 
@@ -60,10 +84,15 @@ class Memory:
         if self._on_gpu and (prefilled or step % 256 == 0):
             mx.clear_cache()
 
-    def recover(self, error: Exception, tiers: Tiers) -> None:
-        if isinstance(error, MemoryError) or "alloc" in str(error):
-            tiers.memory.shrink(0)
-            mx.clear_cache()
+    def release(self) -> None:
+        mx.clear_cache()
+
+    def is_scarce(self) -> bool:
+        """Whether other programs are short of the memory that the driver shares with them."""
+        if self.device != "cuda" and (now := time.monotonic()) > self._looked + 1:
+            machine = psutil.virtual_memory()
+            self._scarce, self._looked = machine.available < SCARCE * machine.total, now
+        return self._scarce
 
     def stats(self, active: int) -> MemoryStats:
         return MemoryStats(self.weights, active, self.limit, psutil.Process().memory_info().rss)

@@ -7,20 +7,23 @@ from typing import NoReturn
 
 import numpy as np
 
-from mlx_driver.backends.build import choose_ops
 from mlx_driver.backends.device.memory import Memory
+from mlx_driver.backends.device.storage import Row, Storage
 from mlx_driver.backends.distributed import messages, ring, shard, tensors
 from mlx_driver.backends.distributed.messages import Message
-from mlx_driver.backends.kv.state import Savepoint, State
-from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.kv.recurrent import RecurrentState
+from mlx_driver.backends.model import patches
+from mlx_driver.backends.model.base import Segment
+from mlx_driver.backends.model.devices import choose_ops
 from mlx_driver.backends.model.loading import load_text_model, select_device
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
-from mlx_driver.backends.prefix_cache.prefix import Prefix, Span
-from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 
 Send = Callable[[Message], None]
+
+
+_indices = partial(np.array, dtype=np.int32)
 
 
 class _Mirror:
@@ -28,65 +31,67 @@ class _Mirror:
         self._runner = runner
         self._memory = memory
         self._send = send
-        self._states: dict[int, State] = defaultdict(runner.new_state)
-        self._savepoints: dict[int, Savepoint] = {}
-        self._pieces: list[Span] = []
+        self._states: dict[int, RecurrentState] = defaultdict(runner.pool.new_recurrent)
         self._steps = 0
 
     def obey(self, command: Message) -> None:
         match command:
-            case messages.Forward(rows):
-                self._forward(rows)
+            case messages.Forward(segments):
+                self._runner.run(list(map(self._segment, segments)))
+                self._steps += 1
+                self._memory.after_step(
+                    self._steps, any(len(s.tokens) > s.outputs for s in segments)
+                )
             case messages.Free(numbers):
                 for number in numbers:
                     self._states.pop(number, None)
-                    self._savepoints.pop(number, None)
-            case messages.Piece():
-                self._pieces.append(tensors.unpack_span(command))
-            case messages.Verb(number):
-                self._apply(command, self._states[number])
+            case messages.OnStorage(number):
+                self._on_storage(command, self._runner.pool.groups[number].storage)
+            case messages.OnRecurrent(number):
+                self._on_recurrent(command, self._states[number])
 
-    def _forward(self, rows: list[messages.Row]) -> None:
-        if any(self._states[row.state].length != row.start for row in rows):
-            raise DriverError("its state is out of step with rank 0's", "internal")
-        self._runner.forward([Feed(self._states[r.state], r.tokens, r.outputs) for r in rows])
-        self._steps += 1
-        self._memory.after_step(self._steps, any(len(row.tokens) > row.outputs for row in rows))
+    def _segment(self, given: messages.Segment) -> Segment:
+        stop = given.start + len(given.tokens)
+        rows = [Row(_indices(places), first, given.start, stop) for places, first in given.rows]
+        recurrent = None if given.recurrent is None else self._states[given.recurrent]
+        return Segment(given.tokens, given.start, given.outputs, rows, recurrent)
 
-    def _apply(self, verb: messages.Verb, state: State) -> None:
+    def _on_storage(self, verb: Message, storage: Storage) -> None:
         match verb:
-            case messages.Release(_, position):
-                state.release(position)
-            case messages.Save(number):
-                self._savepoints[number] = state.savepoint()
-            case messages.Rewind(number, length):
-                state.rewind(length, self._savepoints[number])
-            case messages.Become(_, other, shared):
-                state.become(self._states[other], shared)
-            case messages.Restore(_, length, shared, whole, cells):
-                spans, self._pieces = self._pieces, []
-                saved = {length: tensors.unpack(cells)}
-                # Rank 0 has matched the keys. Here only their number counts.
-                state.restore(Prefix(np.zeros(length, np.int64), spans, saved), shared, whole)
-            case messages.GetSpans(_, start):
-                for span in state.spans(start):
-                    self._send(tensors.pack_span(span))
-            case messages.GetCheckpoint():
-                self._send(messages.Cells(tensors.pack(state.checkpoint())))
+            case messages.Resize(_, capacity):
+                storage.resize(capacity)
+            case messages.Copy(_, sources, targets):
+                storage.copy(_indices(sources), _indices(targets))
+            case messages.Read(_, places, offset, count):
+                layers = storage.read(_indices(places), offset, count)
+                self._send(messages.Layers([list(map(tensors.pack, own)) for own in layers]))
+            case messages.Write(_, places, offset, packed):
+                layers = [list(map(tensors.unpack, own)) for own in packed]
+                storage.write(_indices(places), offset, layers)
+
+    def _on_recurrent(self, verb: Message, state: RecurrentState) -> None:
+        match verb:
+            case messages.Fork(_, twin):
+                self._states[twin] = state.fork()
+            case messages.LeaveBatch():
+                state.leave_batch()
+            case messages.GetSnapshot():
+                self._send(messages.Saved(tensors.pack_snapshot(state.snapshot())))
+            case messages.Restore(_, snapshot):
+                state.restore(tensors.unpack_snapshot(snapshot))
 
 
 def follow(setup: messages.Setup, receive: Callable[[], Message], send: Send) -> NoReturn:
     settings = setup.settings
     shard.set_environment(settings, setup.envs, setup.sharers)
     checkpoint = Checkpoint.resolve(settings.model, settings.revision, settings.subfolder)
+    patches.install()
     select_device(settings)
     send(messages.Listening(ring.free_addresses(setup.ips)))
     join = receive()
     assert isinstance(join, messages.Join)
     split = partial(shard.split, group=ring.join(setup.rank, join.addresses, setup.sharers))
-    model = load_text_model(
-        checkpoint, settings, tokenizer_size=setup.tokenizer_size, prepare=split
-    )
+    model = load_text_model(checkpoint, settings, prepare=split)
     memory, ops = Memory([model], settings.memory, setup.sharers), choose_ops(model, settings)
     send(messages.Loaded(shard.identity(checkpoint, settings, ops), memory.weights, memory.free))
     receive()  # The word to probe.

@@ -1,145 +1,183 @@
-"""Rank 0's runner and states. The followers repeat each verb on their own heads.
+"""Rank 0's runner and state. Rank 0 allocates every block, and the followers repeat each verb.
 
-State at rest is whole, and lives on rank 0: spans are gathered on their way to the caches and
-divided on their way back. So no cache tier knows of ranks.
+Each rank holds its own heads of every block. What goes to a file is gathered whole, and divided
+again on its way back, so no tier of the cache knows of ranks.
 """
 
 import itertools
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_driver.backends.device.host import HostArray
+from mlx_driver.backends.device.layout import Indices, Layout
 from mlx_driver.backends.device.memory import Memory
 from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.device.storage import Access, Row, Storage
 from mlx_driver.backends.distributed import messages, tensors
 from mlx_driver.backends.distributed.process_group import ProcessGroup
 from mlx_driver.backends.distributed.shard import ShardRunner, identity
-from mlx_driver.backends.kv.state import Savepoint, State
-from mlx_driver.backends.model.base import Backend, Feed
+from mlx_driver.backends.kv.pool import StatePool
+from mlx_driver.backends.kv.recurrent import RecurrentState
+from mlx_driver.backends.kv.snapshot import Snapshot
+from mlx_driver.backends.model.base import Backend, Segment
 from mlx_driver.backends.model.runner import Runner
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint, Prefix, Span
 from mlx_driver.utils import log
-from mlx_driver.utils.hub.checkpoint import Checkpoint as ModelFiles
+from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.model_files import load_error
 from mlx_driver.utils.settings import Settings
 from mlx_driver.utils.sizes import format_size
 
 _numbers = itertools.count()
 
-
-def _heads(span: Span, rank: int, ranks: int) -> Span:
-    return Span(span.start, span.stop, [mx.split(x, ranks, axis=1)[rank] for x in span.arrays])
+Layers = list[list[HostArray]]
 
 
-def _cells(checkpoint: Checkpoint, rank: int) -> Checkpoint:
+class LeadStorage(Storage):
+    """Its layouts count the heads of all ranks, and its size is that of rank 0's share."""
+
+    def __init__(
+        self, group: ProcessGroup, number: int, layouts: list[Layout], own: Storage
+    ) -> None:
+        super().__init__(layouts)
+        self._group, self._number, self._own = group, number, own
+        self.block_bytes, self.wants_runs, self.arrays = own.block_bytes, own.wants_runs, own.arrays
+
+    def resize(self, capacity: int) -> None:
+        with self._group.together():
+            self._group.tell(messages.Resize(self._number, capacity))
+            self._own.resize(capacity)
+        self.capacity = capacity
+
+    def copy(self, sources: Indices, targets: Indices) -> None:
+        with self._group.together():
+            self._group.tell(messages.Copy(self._number, sources.tolist(), targets.tolist()))
+            self._own.copy(sources, targets)
+
+    def read(self, places: Indices, offset: int, count: int) -> Layers:
+        with self._group.together():
+            self._group.tell(messages.Read(self._number, places.tolist(), offset, count))
+            ranks = [self._own.read(places, offset, count)]
+            for answer in self._group.gather(messages.Layers):
+                ranks.append([list(map(tensors.unpack, own)) for own in answer.layers])
+        return [
+            [
+                HostArray(parts[0].dtype, np.concatenate([x.data for x in parts], axis=1))
+                for parts in zip(*layer, strict=True)
+            ]
+            for layer in zip(*ranks, strict=True)
+        ]
+
+    def write(self, places: Indices, offset: int, layers: Layers) -> None:
+        group = self._group
+
+        def heads(rank: int) -> Layers:
+            return [
+                [HostArray(x.dtype, np.split(x.data, group.size, axis=1)[rank]) for x in own]
+                for own in layers
+            ]
+
+        with group.together():
+            for rank in range(1, group.size):
+                packed = [list(map(tensors.pack, own)) for own in heads(rank)]
+                group.send(rank, messages.Write(self._number, places.tolist(), offset, packed))
+            self._own.write(places, offset, heads(0))
+
+    def access(self, rows: list[Row], padding: int = 0, compiled: bool = False) -> Access:
+        return self._own.access(rows, padding, compiled)
+
+
+def _of_rank(saved: Snapshot, rank: int) -> Snapshot:
     lead = f"{rank}/"
-    return {name.removeprefix(lead): x for name, x in checkpoint.items() if name.startswith(lead)}
+    return {name.removeprefix(lead): x for name, x in saved.items() if name.startswith(lead)}
 
 
-class LeadState(State):
-    def __init__(self, group: ProcessGroup, ops: Ops, own: State) -> None:
-        super().__init__(ops, own.lanes, own.cells)
+class LeadRecurrent(RecurrentState):
+    def __init__(self, group: ProcessGroup, own: RecurrentState) -> None:
+        vars(self).update(vars(own))
         self.number = next(_numbers)
         self._group = group
         weakref.finalize(self, group.freed.append, self.number)
 
-    def release(self, position: int) -> None:
+    def leave_batch(self) -> None:
         with self._group.together():
-            self._group.tell(messages.Release(self.number, position))
-            super().release(position)
+            self._group.tell(messages.LeaveBatch(self.number))
+            super().leave_batch()
 
-    def savepoint(self) -> Savepoint:
-        """Followers keep only the latest, which is the one that a step rewinds to."""
+    def fork(self) -> RecurrentState:
         with self._group.together():
-            self._group.tell(messages.Save(self.number))
-            return super().savepoint()
+            twin = LeadRecurrent(self._group, super().fork())
+            self._group.tell(messages.Fork(self.number, twin.number))
+        return twin
 
-    def rewind(self, length: int, savepoint: Savepoint) -> None:
+    def snapshot(self) -> Snapshot:
         with self._group.together():
-            self._group.tell(messages.Rewind(self.number, length))
-            super().rewind(length, savepoint)
-
-    def become(self, other: State, shared: int) -> None:
-        assert isinstance(other, LeadState)
-        with self._group.together():
-            self._group.tell(messages.Become(self.number, other.number, shared))
-            super().become(other, shared)
-
-    def checkpoint(self) -> Checkpoint:
-        with self._group.together():
-            self._group.tell(messages.GetCheckpoint(self.number))
-            parts = [super().checkpoint()]
-            for answer in self._group.gather(messages.Cells):
-                parts.append(tensors.unpack(answer.checkpoint))
+            self._group.tell(messages.GetSnapshot(self.number))
+            parts = [super().snapshot()]
+            parts += [
+                tensors.unpack_snapshot(x.snapshot) for x in self._group.gather(messages.Saved)
+            ]
             mx.eval(parts)
         return {f"{rank}/{name}": x for rank, own in enumerate(parts) for name, x in own.items()}
 
-    def spans(self, start: int) -> list[Span]:
+    def restore(self, saved: Snapshot) -> None:
+        ranks = [_of_rank(saved, rank) for rank in range(self._group.size)]
+        if not all(ranks) or sum(map(len, ranks)) != len(saved):
+            raise ValueError("its recurrent state is for another number of ranks")
         with self._group.together():
-            self._group.tell(messages.GetSpans(self.number, start))
-            spans = super().spans(start)
-            for index, own in enumerate(spans):
-                others = map(tensors.unpack_span, self._group.gather(messages.Piece))
-                ranks = zip(own.arrays, *(span.arrays for span in others), strict=True)
-                spans[index] = replace(own, arrays=[mx.concatenate(list(x), 1) for x in ranks])
-                mx.eval(spans[index].arrays)
-        return spans
-
-    def restore(self, prefix: Prefix, shared: int, whole: bool = False) -> None:
-        group, length = self._group, len(prefix.keys)
-        # A lane that has dropped positions may have to start again from any of them.
-        first = 0 if self.earliest else min(shared, length - 1)
-        spans = [span for span in prefix.spans if span.stop > first and span.start < length]
-        checkpoint = prefix.checkpoints[length] if self.cells else {}
-        with group.together():
-            for rank in range(1, group.size):
-                for span in spans:
-                    group.send(rank, tensors.pack_span(_heads(span, rank, group.size)))
-                cells = tensors.pack(_cells(checkpoint, rank))
-                group.send(rank, messages.Restore(self.number, length, shared, whole, cells))
-            own = [_heads(span, 0, group.size) for span in spans]
-            super().restore(
-                Prefix(prefix.keys, own, {length: _cells(checkpoint, 0)}), shared, whole
-            )
+            for rank, own in enumerate(ranks[1:], 1):
+                self._group.send(rank, messages.Restore(self.number, tensors.pack_snapshot(own)))
+            super().restore(ranks[0])
 
 
 class LeadRunner(ShardRunner):
     def __init__(
         self, group: ProcessGroup, backend: Backend, ops: Ops, kv_bits: int | None
     ) -> None:
-        self._group: ProcessGroup | None = None  # Each rank runs the probes by itself.
-        super().__init__(backend, ops, kv_bits)
+        super().__init__(backend, ops, kv_bits)  # Each rank runs the probes by itself.
         self._group = group
+        own = self.pool
+        storages = itertools.cycle(enumerate(each.storage for each in own.groups))
+        new_recurrent = own.new_recurrent
+
+        def new_storage(layouts: list[Layout]) -> Storage:
+            number, storage = next(storages)
+            return LeadStorage(group, number, layouts, storage)
+
+        whole = [
+            (x.layout._replace(heads=x.layout.heads * group.size), own.groups[x.table].window)
+            for x in own.layers
+        ]
+        mirrored = new_recurrent and (lambda: LeadRecurrent(group, new_recurrent()))
+        self.pool = StatePool(whole, new_storage, mirrored)
 
     @property
     def layout(self) -> str:
-        return f"{super().layout} over {self._group.size if self._group else 1} ranks"
+        return f"{super().layout} over {self._group.size} ranks"
 
-    def new_state(self) -> State:
-        own = super().new_state()
-        return LeadState(self._group, self.ops, own) if self._group else own
-
-    def forward(self, feeds: list[Feed]) -> list[Any]:
-        if not self._group:
-            return super().forward(feeds)
-        rows = []
-        for feed in feeds:
-            assert isinstance(feed.state, LeadState) and isinstance(feed.tokens, list)
-            rows.append(
-                messages.Row(feed.state.number, feed.state.length, feed.tokens, feed.outputs)
+    def run(self, segments: list[Segment], draws: mx.array | None = None) -> Any:
+        told = [
+            messages.Segment(
+                each.tokens,
+                each.start,
+                each.outputs,
+                [(row.places.tolist(), row.first) for row in each.rows],
+                each.recurrent.number if isinstance(each.recurrent, LeadRecurrent) else None,
             )
+            for each in segments
+        ]
         with self._group.together():
-            self._group.tell(messages.Forward(rows))
-            return super().forward(feeds)
+            self._group.tell(messages.Forward(told))
+            return super().run(segments)
 
 
 def lead(
     group: ProcessGroup,
     backend: Backend,
     ops: Ops,
-    checkpoint: ModelFiles,
+    checkpoint: Checkpoint,
     settings: Settings,
     memory: Memory,
 ) -> Runner:

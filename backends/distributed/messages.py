@@ -10,7 +10,6 @@ from typing import IO, Any
 import msgspec
 from msgspec import Struct
 
-from mlx_driver.backends.prefix_cache.format import Tensor
 from mlx_driver.utils.settings import Settings
 
 GREETING = b"mlx-driver rank\n"  # A login shell may print before it.
@@ -18,7 +17,11 @@ BEAT_SECONDS = 1.0
 _LENGTH_BYTES = 8
 
 
-Packed = tuple[Tensor, memoryview]
+class Packed(Struct, array_like=True):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    data: bytes
 
 
 class Message(Struct, tag=True):
@@ -32,7 +35,6 @@ class Setup(Message):
     sharers: int
     envs: list[str]
     settings: Settings
-    tokenizer_size: int
 
 
 class Join(Message):
@@ -43,65 +45,69 @@ class Probe(Message):
     """Every rank holds the same model, so passes may begin."""
 
 
-class Row(Struct):
-    state: int
-    start: int
+class Segment(Struct):
     tokens: list[int]
+    start: int
     outputs: int
+    rows: list[tuple[list[int], int]]  # For each storage, the blocks' places and the first key.
+    recurrent: int | None
 
 
 class Forward(Message):
-    rows: list[Row]
+    segments: list[Segment]
+
+
+class OnStorage(Message):
+    """A method of Storage, on that of this group of layers."""
+
+    storage: int
+
+
+class Resize(OnStorage):
+    capacity: int
+
+
+class Copy(OnStorage):
+    sources: list[int]
+    targets: list[int]
+
+
+class Read(OnStorage):
+    places: list[int]
+    offset: int
+    count: int
+
+
+class Write(OnStorage):
+    places: list[int]
+    offset: int
+    layers: list[list[Packed]]
+
+
+class OnRecurrent(Message):
+    """A method of RecurrentState, on the state with this number. A new number is a new state."""
+
+    state: int
+
+
+class Fork(OnRecurrent):
+    twin: int
+
+
+class LeaveBatch(OnRecurrent):
+    pass
+
+
+class GetSnapshot(OnRecurrent):
+    pass
+
+
+class Restore(OnRecurrent):
+    snapshot: dict[str, Packed]
 
 
 class Free(Message):
     states: list[int]
-
-
-class Verb(Message):
-    """A method of State, on the state with this number. A new number is a new state."""
-
-    state: int
-
-
-class Release(Verb):
-    position: int
-
-
-class Save(Verb):
-    pass
-
-
-class Rewind(Verb):
-    length: int
-
-
-class Become(Verb):
-    other: int
-    shared: int
-
-
-class Piece(Message):
-    """One rank's heads of a span: an answer to GetSpans, or part of the next Restore."""
-
-    start: int
-    stop: int
-    arrays: list[Packed]
-
-
-class Restore(Verb):
-    length: int
-    shared: int
-    whole: bool
-    checkpoint: list[Packed]
-
-
-class GetSpans(Verb):
-    start: int
-
-
-class GetCheckpoint(Verb):
-    pass
 
 
 class Listening(Message):
@@ -118,8 +124,12 @@ class Probed(Message):
     layout: str
 
 
-class Cells(Message):
-    checkpoint: list[Packed]
+class Layers(Message):
+    layers: list[list[Packed]]
+
+
+class Saved(Message):
+    snapshot: dict[str, Packed]
 
 
 class Beat(Message):
@@ -130,9 +140,9 @@ class Failed(Message):
     reason: str
 
 
-_Verbs = Release | Save | Rewind | Become | Restore | GetSpans | GetCheckpoint
-_Commands = Setup | Join | Probe | Forward | Free | Piece | _Verbs
-_Answers = Listening | Loaded | Probed | Piece | Cells | Beat | Failed
+_Verbs = Resize | Copy | Read | Write | Fork | LeaveBatch | GetSnapshot | Restore
+_Commands = Setup | Join | Probe | Forward | Free | _Verbs
+_Answers = Listening | Loaded | Probed | Layers | Saved | Beat | Failed
 _decoder: msgspec.msgpack.Decoder[Any] = msgspec.msgpack.Decoder(
     _Commands | _Answers, dec_hook=lambda kind, text: Path(text)
 )

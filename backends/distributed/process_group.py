@@ -85,7 +85,9 @@ class ProcessGroup:
     def __init__(self, cluster: Cluster, abort: Callable[[DriverError], None]) -> None:
         self.size = len(cluster.hosts)
         self.sharers = cluster.sharers(0)
-        self.freed: deque[int] = deque()  # States that any thread has dropped, yet to be sent.
+        self.freed: deque[int] = (
+            deque()
+        )  # Recurrent states that any thread has dropped, yet to be sent.
         self._cluster = cluster
         self._abort = abort
         self._followers: list[_Follower] = []
@@ -93,7 +95,7 @@ class ProcessGroup:
         self._ended = threading.Event()
         self._ending = threading.Lock()
 
-    def start(self, settings: Settings, checkpoint: Checkpoint, tokenizer_size: int) -> None:
+    def start(self, settings: Settings, checkpoint: Checkpoint) -> None:
         cluster = self._cluster
         own = ring.free_addresses(cluster.hosts[0].ips)
         for rank, host in enumerate(cluster.hosts[1:], 1):
@@ -109,7 +111,7 @@ class ProcessGroup:
                 )
                 place = rank, host.ips, cluster.sharers(rank), cluster.envs
                 model = settings if by_name else by_folder
-                self.send(rank, messages.Setup(__version__, *place, model, tokenizer_size))
+                self.send(rank, messages.Setup(__version__, *place, model))
             addresses = [own, *(each.addresses for each in self.gather(messages.Listening))]
             self.tell(messages.Join(addresses))
             self._ring = ring.join(0, addresses, self.sharers)
@@ -179,7 +181,6 @@ class ProcessGroup:
 def process_group_for(
     settings: Settings,
     checkpoint: Checkpoint,
-    tokenizer_size: int,
     abort: Callable[[DriverError], None],
 ) -> Iterator[ProcessGroup | None]:
     """The ranks that `settings` ask for, joined in a ring, or None for a single process."""
@@ -189,5 +190,5 @@ def process_group_for(
     if settings.adapter is not None:
         raise load_error("cannot shard a model with --adapter: merge it first, with mlx_lm.fuse")
     with contextlib.closing(ProcessGroup(cluster, abort)) as group:
-        group.start(settings, checkpoint, tokenizer_size)
+        group.start(settings, checkpoint)
         yield group

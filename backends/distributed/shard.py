@@ -2,13 +2,12 @@
 
 import os
 import sys
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_driver.backends.device.ops import Ops
-from mlx_driver.backends.model.base import Backend, Feed
+from mlx_driver.backends.model.base import Backend
 from mlx_driver.backends.model.runner import Runner
 from mlx_driver.backends.prefix_cache.fingerprint import fingerprint
 from mlx_driver.utils.hub.checkpoint import Checkpoint
@@ -59,16 +58,11 @@ class ShardRunner(Runner):
     """Finishes each pass before it returns, so that all ranks meet in the same sums in order."""
 
     def __init__(self, backend: Backend, ops: Ops, kv_bits: int | None) -> None:
-        ops.lazy = False
+        ops.lazy = ops.compiles = False
         super().__init__(backend, ops, kv_bits)
+        self.probe.batches()  # Later, only rank 0 would know when it matters.
 
     @property
     def shapes(self) -> str:
-        """What must be equal on all ranks, once each has probed its part."""
-        lanes = [(x.shape, x.dtype) for lane in self._sample.lanes for x in lane.arrays]
-        return f"{self._mode} {self._is_lane} {lanes}"
-
-    def forward(self, feeds: list[Feed]) -> list[Any]:
-        logits = super().forward(feeds)
-        mx.eval([own for own, feed in zip(logits, feeds, strict=True) if feed.outputs])
-        return logits
+        """What must be equal on all ranks, once each has probed its shard."""
+        return f"{self.probe.forward.mode} {self.probe.verdicts}"

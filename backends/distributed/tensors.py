@@ -1,26 +1,25 @@
-"""Spans and checkpoints as they travel between ranks."""
+"""Arrays as they travel between ranks."""
 
-import mlx.core as mx
 import numpy as np
 
-from mlx_driver.backends.distributed.messages import Packed, Piece
-from mlx_driver.backends.prefix_cache.blocks import from_bytes, to_bytes
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint, Span
+from mlx_driver.backends.device.host import HostArray
+from mlx_driver.backends.device.transfer import to_device, to_host
+from mlx_driver.backends.distributed.messages import Packed
+from mlx_driver.backends.kv.snapshot import Snapshot
 
 
-def pack(arrays: dict[str, mx.array]) -> list[Packed]:
-    mx.eval(arrays)
-    pairs = (to_bytes(name, array) for name, array in arrays.items())
-    return [(tensor, data.data) for tensor, data in pairs]
+def pack(array: HostArray) -> Packed:
+    return Packed(array.dtype, array.data.itemsize, array.data.shape, array.data.tobytes())
 
 
-def unpack(packed: list[Packed]) -> Checkpoint:
-    return {each.name: from_bytes(each, np.frombuffer(data, np.uint8)) for each, data in packed}
+def unpack(packed: Packed) -> HostArray:
+    data = np.frombuffer(packed.data, f"u{packed.itemsize}")
+    return HostArray(packed.dtype, data.reshape(packed.shape))
 
 
-def pack_span(span: Span) -> Piece:
-    return Piece(span.start, span.stop, pack({str(n): x for n, x in enumerate(span.arrays)}))
+def pack_snapshot(snapshot: Snapshot) -> dict[str, Packed]:
+    return dict(zip(snapshot, map(pack, to_host(list(snapshot.values()))), strict=True))
 
 
-def unpack_span(piece: Piece) -> Span:
-    return Span(piece.start, piece.stop, list(unpack(piece.arrays).values()))
+def unpack_snapshot(packed: dict[str, Packed]) -> Snapshot:
+    return {name: to_device(unpack(x)) for name, x in packed.items()}

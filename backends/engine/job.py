@@ -1,75 +1,88 @@
 """What handlers ask of the engine. Nothing here needs MLX, so jobs can queue while it loads."""
 
 import time
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
+from mlx_driver.backends.model.media import Media
+from mlx_driver.backends.prefix_cache.prefix import Computed, Source
 from mlx_driver.utils.chat.text import Decoder
-from mlx_driver.utils.files import Stamp
-from mlx_driver.utils.protocol.events import Reply
-from mlx_driver.utils.protocol.requests import Options
+from mlx_driver.utils.protocol.events import Event
 
 if TYPE_CHECKING:
     from mlx_driver.backends.grammar import Constraint
-    from mlx_driver.backends.prefix_cache.prefix import Keys
 
 
-class Media(Protocol):
-    """The images of one prompt, as the backend that will embed them prepared them."""
+class Listener(Protocol):
+    """Takes a job's events, of which the last is `Finished` or `Error`."""
 
-    bidirectional: bool  # Whether the model makes its own masks for a pass that runs alone.
+    @property
+    def cancelled(self) -> bool: ...
 
-    def stamp(self, keys: "Keys") -> None:
-        """Replace the ids of image tokens with keys derived from the pixels."""
+    def send(self, event: Event) -> None: ...
 
-    def chunk_end(self, start: int, stop: int) -> int:
-        """Where a forward pass from `start` ends, given that `stop` was planned."""
-
-    def runs_alone(self, start: int, tokens: Sized) -> bool:
-        """Whether these positions need a forward pass of their own."""
+    def blocked(self) -> bool:
+        """Whether it has fallen so far behind that the job should pause."""
 
 
-@dataclass(frozen=True)
-class Source:
-    """A host's cache file to start from, and the most tokens to take from it."""
-
-    path: str
-    limit: int | None
+class Priority(IntEnum):
+    IDLE = 0  # Runs only while nothing else wants to, and is dropped at the end.
+    LOW = 1  # The first to make way when memory is short.
+    NORMAL = 2
 
 
 @dataclass(frozen=True)
-class Target:
-    """A host's cache file to write, and what its sidecar lists."""
+class Sampling:
+    """A filter or a penalty that is 0 is off."""
 
-    path: str
-    offsets: list[int] | None
-    hashes: list[str] | None
-    replaces: Stamp | None = None  # The unusable file that a repair is for.
+    temperature: float = 0.0
+    top_p: float = 0.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 0.0
+    repetition_context: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What to generate after the prompt. The default is nothing."""
+
+    max_tokens: int = 0
+    sampling: Sampling = Sampling()
+    stops: Sequence[str] = ()
+    eos_ids: frozenset[int] = frozenset()
+    constraint: "Constraint | None" = None
+    logprobs: int | None = None  # How many alternatives to report for each token.
+    candidates: int = 1
+    beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool = True
+    speculate: bool = False
+
+
+@dataclass(frozen=True)
+class Export:
+    """Hands over the whole of a computed prompt, just before the job finishes."""
+
+    deliver: Callable[[Computed], None]
+    resume_at: Sequence[int] = ()  # Positions from which it should be possible to go on.
 
 
 @dataclass(eq=False)
 class Job:
-    """With a `target`, the prompt is computed and saved, and nothing is generated."""
-
     prompt: list[int]
-    reply: Reply
+    listener: Listener
     decode: Decoder
+    generation: Generation = Generation()
     marks: Sequence[int] = ()  # Positions where a later prompt is likely to differ.
-    options: Options = field(default_factory=Options)  # With the model's defaults filled in.
-    eos_ids: frozenset[int] = frozenset()
-    constraint: "Constraint | None" = None
     media: Media | None = None
-    source: Source | None = None
-    target: Target | None = None
+    source: Source | None = None  # Files to start from, besides the engine's own tiers.
+    export: Export | None = None
+    priority: Priority = Priority.NORMAL
     submitted: float = field(default_factory=time.perf_counter)
-
-
-@dataclass(frozen=True)
-class StatsQuery:
-    reply: Reply
-
-
-# None tells the engine to finish what it has, and return.
-Inbox = SimpleQueue[Job | StatsQuery | None]

@@ -2,36 +2,35 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
-from queue import Empty
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_driver.backends.device.memory import Memory
+from mlx_driver.backends.device.memory import Memory, is_device_failure, is_out_of_memory
 from mlx_driver.backends.engine.beams import BeamTask
-from mlx_driver.backends.engine.job import Inbox, Job, StatsQuery
-from mlx_driver.backends.engine.reuse import Reuse
-from mlx_driver.backends.engine.saving import repair_job, save
-from mlx_driver.backends.engine.scheduler import Scheduler
+from mlx_driver.backends.engine.budget import Budget
+from mlx_driver.backends.engine.copy_watch import CopyWatch
+from mlx_driver.backends.engine.inbox import Call, Inbox, Item, StatsQuery
+from mlx_driver.backends.engine.job import Job, Priority
+from mlx_driver.backends.engine.masks import Masks
+from mlx_driver.backends.engine.reuse import ANOTHER_TASK, Reuse
+from mlx_driver.backends.engine.sampling import Sampler
+from mlx_driver.backends.engine.scheduler import Scheduler, paused
 from mlx_driver.backends.engine.sequence import Row
 from mlx_driver.backends.engine.speculation.drafts import Drafts
+from mlx_driver.backends.engine.stats import stats
+from mlx_driver.backends.engine.step import Step
 from mlx_driver.backends.engine.task import Task
-from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.protocol.events import Progress, Result, error_event
-from mlx_driver.utils.protocol.results import CacheStats, QueueStats, StatsResult
 
-if TYPE_CHECKING:
-    from mlx_driver.backends.model.vision.alone import Alone
-
-Step = dict[Task, list[Row]]
-PAUSE = 0.01  # Seconds between looks at replies that wait for the host to read.
-SWEEP = 0.05  # Seconds between looks for cancels in the queue, which may be thousands long.
-
-
-def _rows(step: Step) -> list[Row]:
-    return [row for rows in step.values() for row in rows]
+PAUSE = 0.01  # Seconds between looks at replies that are paused.
+SWEEP = 0.05  # Seconds between looks at the queue, which may be thousands long.
+GATHERING = 0.05  # How long a prompt may wait for others that were sent with it.
+REST = 30.0  # Seconds without work after which spare memory is given back.
+WORTH_A_PAUSE = 16  # Fewer tokens than these cost the next turn less than they might delay it.
+RETRIES = 3  # Of a task that runs out of memory by itself.
 
 
 class Engine:
@@ -40,172 +39,186 @@ class Engine:
         runner: Runner,
         reuse: Reuse,
         drafts: Drafts,
+        budget: Budget,
         memory: Memory,
-        alone: "Alone | None" = None,
+        inbox: Inbox,
+        writer: Writer,
     ) -> None:
         ops = runner.ops
-        self._runner = runner
-        self._tiers = reuse.tiers
-        self._drafts = drafts
-        self._memory = memory
-        self._reuse = reuse
-        self._alone = alone  # True while it has requests.
-        self._scheduler = Scheduler(
-            memory.free, runner.state_bytes, ops.prefill_chunk, ops.shared_chunk
-        )
-        self._ahead: Step = {}  # Launched before the last step's tokens were read.
-        self._clock = self._swept = 0.0
+        self._runner, self._reuse, self._drafts = runner, reuse, drafts
+        self._budget, self._memory = budget, memory
+        self._inbox, self._writer = inbox, writer
+        self._scheduler = Scheduler(budget, ops.prefill_chunk, ops.shared_chunk, runner.layers)
+        self._sampler = Sampler(ops)
+        self._watch = CopyWatch(runner)
+        self._masks = Masks(inbox.wake)
+        self._queued: Step | None = None  # Launched before the last step's tokens were read.
+        self._swept = self._clock = 0.0
+        self._changed = False  # Since the queue was last looked at.
         self._steps = 0
 
-    def run(self, inbox: Inbox) -> None:
-        """Serve `inbox` until it yields None and all work is done."""
-        scheduler, is_open, stepped = self._scheduler, True, False
-        while is_open or scheduler.running or scheduler.waiting or self._alone:
-            idle = not (scheduler.running or scheduler.waiting or self._alone)
-            with contextlib.suppress(Empty):
-                item = inbox.get(block=idle or not stepped, timeout=None if idle else PAUSE)
-                while True:
-                    is_open &= item is not None
-                    self._take(item)
-                    item = inbox.get_nowait()
-            self._admit()
-            stepped = self._step() or not (scheduler.running or self._alone)
-            if self._alone:
-                stepped |= self._alone.step()
+    def run(self) -> None:
+        """Serve the inbox until it is closed, all work is done and all files are written."""
+        scheduler, inbox, wait = self._scheduler, self._inbox, 0.0
+        while True:
+            closed, writing, asked = inbox.closed, self._writer.busy, time.monotonic()
+            items = inbox.take(0 if closed and not writing and wait == REST else wait)
+            for item in items:
+                self._take(item)
+            if closed:
+                scheduler.idle.clear()
+            if closed and not (items or writing or scheduler.running or scheduler.waiting):
+                return
+            if wait == REST and time.monotonic() >= asked + REST:
+                self._budget.rest()
+            started = self._admit()
+            inbox.idle_since = None if scheduler.running else inbox.idle_since or time.monotonic()
+            if self._step() or started:
+                wait = 0
+            else:
+                wait = PAUSE if scheduler.running or scheduler.waiting or scheduler.idle else REST
 
-    def _take(self, item: Job | StatsQuery | None) -> None:
-        if item is None:
+    def _take(self, item: Item) -> None:
+        if isinstance(item, Call):
+            try:
+                item.result.set_result(item.function())
+            except Exception as error:
+                item.result.set_exception(error)
             return
+        self._changed = True
         try:
             if isinstance(item, StatsQuery):
-                item.reply.send(Result(self._stats()))
+                self._budget.trim()
+                parts = self._runner, self._reuse, self._budget, self._memory, self._scheduler
+                item.listener.send(Result(stats(*parts, self._steps)))
             else:
-                if item.target:
-                    self._reuse.files.check_target(item.target.path)
-                kind = BeamTask if item.options.num_beams > 1 else Task
-                self._scheduler.check(task := kind(item, self._runner))
-                if self._alone is None or not self._alone.takes(task):
-                    self._scheduler.waiting[task] = None
+                self._scheduler.add(self._task_for(item))
         except Exception as error:
-            item.reply.send(error_event(error))
+            item.listener.send(error_event(error))
 
-    def _admit(self) -> None:
+    def _task_for(self, job: Job) -> Task:
+        return BeamTask(job, self._runner.ops.xp) if job.generation.beams > 1 else Task(job)
+
+    def _admit(self) -> bool:
+        """Start what can start. Returns whether a task is finding its state, and can go on."""
         scheduler = self._scheduler
         if (now := time.perf_counter()) > self._swept + SWEEP:
-            self._swept = now
-            self._end_cancelled(scheduler.waiting)
-        for task in scheduler.renew():
-            self._ahead.pop(task, None)
-            with self._guard(task):
-                self._reuse.evict(task)
-        scheduler.admit()
-        self._end_cancelled(scheduler.running)
-        self._fit_cache()
-        for task in [task for task in scheduler.running if task.evicted or not task.sequences]:
-            with self._guard(task):
-                if task.evicted:
-                    self._reuse.restart(task)
-                    continue
-                self._reuse.start(task, scheduler.running)
-                if task.sequences:
-                    self._settle(task)
+            self._swept, self._changed = now, True
+            self._end_cancelled(list(scheduler.waiting))
+        if self._changed and not self._gathering(now):
+            self._changed = False
+            self._fill()
+        self._end_cancelled(list(scheduler.running))
+        went_on = False
+        for task in [task for task in scheduler.running if task.starting]:
+            if task.starting and (task.awaited is None or task.awaited.done()):
+                with self._guard(task):
+                    went_on |= self._resume(task)
+        return went_on
 
-    def _end_cancelled(self, tasks: Iterable[Task]) -> None:
-        for task in [task for task in tasks if task.job.reply.cancelled]:
+    def _gathering(self, now: float) -> bool:
+        """Recurrent state is shared only where a prefill stops, so prompts start together."""
+        first = next(iter(self._scheduler.waiting), None)
+        soon = first is not None and now < first.job.submitted + GATHERING
+        return soon and self._inbox.expected > 0 and not self._runner.resumes_anywhere
+
+    def _fill(self) -> None:
+        scheduler = self._scheduler
+        for task in list(scheduler.running) if scheduler.waiting else ():
+            if task.job.priority is Priority.IDLE:
+                self._preempt(task)
+        while first := scheduler.next_in_line():
+            if scheduler.admit(first):
+                first.starting = self._reuse.start(first, scheduler.running)
+            elif paused(victim := scheduler.victim()):
+                self._preempt(victim)
+            else:
+                return
+        if scheduler.idle and not (scheduler.running or scheduler.waiting or self._inbox.expected):
+            scheduler.admit(task := next(reversed(scheduler.idle)))
+            task.starting = self._reuse.start(task, scheduler.running)
+
+    def _resume(self, task: Task) -> bool:
+        assert task.starting
+        try:
+            task.awaited = next(task.starting)
+        except StopIteration:
+            task.starting = task.awaited = None
+            self._settle(task)
+            return True
+        if task.awaited and task.awaited is not ANOTHER_TASK:
+            task.awaited.add_done_callback(self._inbox.wake)
+        return task.awaited is None
+
+    def _end_cancelled(self, tasks: list[Task]) -> None:
+        for task in [task for task in tasks if task.job.listener.cancelled]:
             with self._guard(task):
                 for sequence in task.sequences:
                     sequence.finish("cancelled")
                 self._settle(task)
 
-    def _fit_cache(self) -> None:
-        self._tiers.memory.fit(self._memory.free - self._scheduler.reserved)
-
     def _step(self) -> bool:
-        step, self._ahead = self._ahead, {}
+        step, self._queued = self._queued, None
         try:
-            if not step:
-                step = self._scheduler.plan()
-                if suspect := next((task for task in step if task.suspect), None):
-                    step = {suspect: step[suspect]}
-                if not step:
+            if not (step and step.plan):
+                if not (step := self._planned()):
                     return False
-                self._propose(step)
-                self._launch(step, [row.sequence.tokens for row in _rows(step)])
-            if self._can_run_ahead(step):
-                self._ahead = {
-                    task: [Row(row.sequence, 1, chooses=True) for row in rows]
-                    for task, rows in step.items()
-                }
-                self._launch(self._ahead, [row.draws for row in _rows(step)])
-            if self._runner.ops.lazy:
-                mx.eval([row.logits if row.draws is None else row.draws for row in _rows(step)])
+                step.launch(self._runner)
+            step.draw(self._sampler, self._guard)
+            if step.drawn and self._runner.ops.lazy:
+                mx.async_eval(step.drawn.tokens, step.drawn.logits)
+                self._queue_after(step)
+                mx.eval(step.drawn.tokens)
         except Exception as error:
-            self._recover(step, error)
+            self._recover(list(step.plan if step else self._scheduler.running), error)
             return True
         self._measure(step)
-        for task, rows in step.items():
-            if rows := [row for row in rows if row.sequence in task.sequences]:
+        for task, rows in step.plan.items():
+            if task.ready and task in self._scheduler.running:
                 with self._guard(task):
-                    self._commit(task, rows)
+                    self._commit(step, task, rows)
         return True
 
-    def _propose(self, step: Step) -> None:
-        rows = [
-            row
-            for task, rows in step.items()
-            for row in rows
-            if task.speculates and row.chooses and self._may_draft(task, row)
-        ]
-        self._drafts.propose(rows, len(_rows(step)))
-        self._clock = time.perf_counter()
+    def _planned(self) -> Step | None:
+        scheduler = self._scheduler
+        while plan := scheduler.plan(self._masks.ready):
+            if suspect := next((task for task in plan if task.failures), None):
+                plan = {suspect: plan[suspect]}
+            step, lone = Step(plan), len(scheduler.running) == 1
+            self._drafts.propose(plan)
+            if self._budget.make_room(step.needs(), force=lone and not self._writer.busy):
+                for task in scheduler.running.keys() - plan.keys():
+                    for state in (each.state for each in task.sequences if each.state.recurrent):
+                        assert state.recurrent
+                        state.recurrent.leave_batch()
+                self._watch.settled()
+                self._clock = time.perf_counter()
+                return step
+            if self._writer.busy:  # State that is held for a file will be free in a moment.
+                break
+            self._preempt(scheduler.victim())
+        return None
 
-    def _may_draft(self, task: Task, row: Row) -> bool:
-        """A draft must not delay a reply's first text, nor put a prompt's state at risk."""
-        begun = row.sequence.generated > 0 and task.width == 1 and self._runner.resumes_anywhere
-        return begun or not row.reads_prompt
-
-    def _launch(self, step: Step, sources: list[list[int] | mx.array]) -> None:
-        feeds = []
-        for row, source in zip(_rows(step), sources, strict=True):
-            state = row.sequence.state
-            if isinstance(source, list):
-                source = source[state.length : state.length + row.count] + row.draft
-            if row.draft:
-                row.savepoint = state.savepoint()
-            outputs = len(row.draft) + 1 if row.chooses else 0
-            feeds.append(Feed(state, source, outputs, row.sequence.job.media))
-        logits = iter(self._runner.forward(feeds))
-        for task, rows in step.items():
-            for row in rows:
-                own = next(logits)
-                if row.chooses:
-                    row.logits = own
-                    task.prepare(row)
-        if self._runner.ops.lazy:
-            mx.async_eval([(row.logits, row.draws) for row in _rows(step)])
-
-    def _can_run_ahead(self, step: Step) -> bool:
-        """Whether the next step is just these sequences again, each fed the token it is drawing.
-
-        Then it can be built and queued while the device is still evaluating this one.
-        """
-        rows = _rows(step)
-        return (
-            self._runner.ops.lazy
-            and step.keys() == self._scheduler.running.keys()
-            and not any(task.job.reply.blocked() or task.suspect for task in step)
-            and all(
-                row.draws is not None
-                and not row.draft
-                and not row.sequence.finish_reason
-                and row.sequence.generated + 1 != row.sequence.job.options.max_tokens
-                for row in rows
-            )
-            and not self._drafts.promising(rows)
-        )
+    def _queue_after(self, step: Step) -> None:
+        """If the next step is just these sequences again, queue it while this one is running."""
+        running = self._scheduler.running
+        if step.plan.keys() != {task for task in running if task.ready} or any(
+            map(paused, running)
+        ):
+            return
+        if (
+            self._watch.allows_queuing
+            and self._drafts.can_propose_ahead
+            and (plan := step.following())
+        ):
+            self._drafts.propose(plan)
+            if self._budget.make_room((following := Step(plan, step)).needs()):
+                self._queued = following
+                following.launch(self._runner)
+                self._watch.queued(following)
 
     def _measure(self, step: Step) -> None:
-        rows, now = _rows(step), time.perf_counter()
+        rows, now = list(step.rows), time.perf_counter()
         reading = any(row.reads_prompt for row in rows)
         if not reading:
             self._drafts.record(rows, now - self._clock)
@@ -213,88 +226,117 @@ class Engine:
         self._steps += 1
         self._memory.after_step(self._steps, reading)
 
-    def _commit(self, task: Task, rows: list[Row]) -> None:
-        first = rows[0].sequence
+    def _commit(self, step: Step, task: Task, rows: list[Row]) -> None:
+        for row in rows:
+            row.sequence.computed = row.stop
         if rows[0].reads_prompt:
-            done = min(first.state.length, len(task.keys))
-            task.job.reply.send(Progress("prefill", done, len(task.keys)))
-            if task.width > 1 and rows[0].chooses:  # The state is about to fork.
-                task.marks.add(first.state.length)
-                self._reuse.advance(task, first)
+            done = min(rows[0].stop, len(task.keys))
+            task.job.listener.send(Progress("prefill", done, len(task.keys)))
+            if task.fanout > 1 and rows[0].chooses:  # The state is about to fork.
+                task.marks.add(rows[0].stop)
+                self._reuse.advance(task, rows[0].sequence)
         if choosing := [row for row in rows if row.chooses]:
-            task.suspect = False
-            task.choose(choosing)
+            assert step.drawn
+            task.choose(choosing, step.drawn)
+        rejected = {row.sequence: row for row in rows if row.agreed() < len(row.draft)}
+        if self._queued:
+            self._queued.drop(task, lambda row: row.sequence not in rejected and _stands(row))
+        for row in rows:
+            sequence, valid = row.sequence, row.stop + row.agreed()
+            sequence.replays = sequence in rejected
+            if sequence.replays:
+                sequence.state.rewind(valid, row.savepoint)
+            sequence.computed = min(valid, sequence.state.length)
         self._settle(task)
 
     def _settle(self, task: Task) -> None:
         """Share what the task has computed, and end it if it has nothing left to do."""
-        if task.job.target and task.sequences and not task.sequences[0].unfed:
-            sequence = task.sequences[0]
-            save(task, self._reuse.whole(task, sequence), self._reuse.files)
-            self._reuse.retire(task, sequence)
-            self._remove(task)
-            return
+        if task.ready and not task.max_tokens and self._is_prefilled(task):
+            (only,) = task.sequences
+            if task.job.export and not only.finish_reason:
+                self._reuse.export(task, only)
+            only.finish(only.finish_reason or "length")
         ended = [sequence for sequence in task.sequences if sequence.finish_reason]
         task.sequences = [sequence for sequence in task.sequences if not sequence.finish_reason]
         task.ended += ended
+        if ended and self._queued:
+            self._queued.drop(task, _stands)
         for sequence in task.sequences:
             self._reuse.advance(task, sequence)
         if not task.sequences:
             self._remove(task)
-            task.job.reply.send(task.finished())
-        for sequence in ended:  # After the reply, which need not wait for the copying.
-            self._reuse.retire(task, sequence)
+            task.job.listener.send(task.finished())
+        for sequence in ended:  # After the reply, which need not wait for a snapshot.
             self._drafts.finish(sequence)
-        if not task.sequences and task.repair and not task.job.reply.cancelled:
-            self._take(repair_job(task.job, *task.repair))
+            self._reuse.retire(task, sequence)
+        if ended:
+            self._budget.trim()
+
+    @staticmethod
+    def _is_prefilled(task: Task) -> bool:
+        (sequence,) = task.sequences
+        unstarted = task.job.priority is Priority.IDLE and sequence.computed == task.cached_tokens
+        return sequence.unfed < (WORTH_A_PAUSE if unstarted else 1)
+
+    def _preempt(self, task: Task) -> None:
+        """Leave the task's state to the caches. It goes on later, from what is left of it."""
+        with self._guard(task):
+            if self._queued:
+                self._queued.drop(task)
+            if task.ready and task.fanout == 1:
+                self._reuse.retire(task, task.sequences[0])
+            self._suspend(task)
+
+    def _suspend(self, task: Task) -> None:
+        for sequence in task.sequences:
+            sequence.release()
+        if task.fanout > 1:  # None of its text has been sent, so it can simply start again.
+            task.sequences = []
+        task.starting = task.awaited = None
+        self._scheduler.requeue(task)
+        self._changed = True
 
     def _remove(self, task: Task) -> None:
         self._scheduler.remove(task)
-        self._fit_cache()
-        self._ahead.pop(task, None)
-        task.sequences, task.leader = [], None
+        if self._queued:
+            self._queued.plan.pop(task, None)
+        task.sequences, task.starting, self._changed = [], None, True
 
     @contextlib.contextmanager
     def _guard(self, task: Task) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._fail(task, error)
+            if is_device_failure(error):
+                self._recover([task], error)
+            else:
+                self._fail(task, error)
 
     def _fail(self, task: Task, error: Exception) -> None:
         self._remove(task)
-        task.job.reply.send(error_event(error))
-        self._memory.recover(error, self._tiers)
+        task.job.listener.send(error_event(error))
 
-    def _recover(self, step: Step, error: Exception) -> None:
-        """A failed pass spoils every state in it. Each task is rebuilt and retried by itself."""
-        self._ahead = {}
+    def _recover(self, tasks: list[Task], error: Exception) -> None:
+        """A failed pass spoils every state in it. Each task is rebuilt, and retried by itself."""
+        scheduler, queued, self._queued = self._scheduler, self._queued, None
+        tasks = [task for task in tasks if task in scheduler.running]
+        spoilt = {*tasks, *(queued.plan if queued else ())}
         self._drafts.reset()
-        self._memory.recover(error, self._tiers)
-        for task in [task for task in step if task.sequences]:
-            if len(step) == 1:
+        if is_device_failure(error) or not self._runner.is_intact():
+            spoilt = set(scheduler.running)
+            self._reuse.tree.clear()
+            self._runner.pool.reset()
+        if short := is_out_of_memory(error):
+            self._budget.ran_out()
+        for task in tasks:
+            task.failures += 1
+            if len(tasks) == 1 and not (short and task.failures <= RETRIES):
                 self._fail(task, error)
-                continue
-            task.suspect = True
-            with self._guard(task):
-                self._reuse.restart(task)
+        for task in reversed([task for task in scheduler.running if task in spoilt]):
+            self._suspend(task)
+        self._memory.release()
 
-    def _stats(self) -> StatsResult:
-        scheduler, reuse, tiers = self._scheduler, self._reuse, self._tiers
-        active = sum(s.state.nbytes for task in scheduler.running for s in task.sequences)
-        alone = len(self._alone or ())
-        return StatsResult(
-            self._memory.stats(active),
-            CacheStats(
-                tiers.memory.stats(),
-                tiers.disk.stats() if tiers.disk else None,
-                reuse.hits,
-                reuse.misses,
-                reuse.cached_tokens,
-            ),
-            QueueStats(
-                len(scheduler.running) + bool(alone), len(scheduler.waiting) + max(alone - 1, 0)
-            ),
-            self._steps,
-            self._runner.computed_tokens,
-        )
+
+def _stands(row: Row) -> bool:
+    """Whether a row that was queued ahead was fed a token that its sequence goes on from."""
+    return not row.sequence.finish_reason and len(row.sequence.tokens) >= row.stop

@@ -1,15 +1,58 @@
-"""From logits to tokens. `xp` is MLX or numpy, whichever is faster on the device."""
+"""From a step's logits to its tokens, for the whole batch at once and on the device.
 
-from collections.abc import Mapping
-from typing import Any
+A draw depends only on the logits, the seed, the sample's index and the position. `xp` is MLX or
+numpy, whichever is faster on the device.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.utils.protocol.requests import Options
+from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.engine.job import Sampling
+from mlx_driver.utils.errors import DriverError
 
-BLOCK = 256
+RACERS = 256  # The tokens in one heat of the race.
 GREEDY_BELOW = 1e-5
+
+
+class Draw(NamedTuple):
+    """One token to choose from one row of the logits."""
+
+    row: int
+    sampling: Sampling
+    sample: int = 0
+    position: int = 0  # Within the reply.
+    recent: Sequence[int] = ()  # The tokens that the repetition penalty acts on.
+    counts: Mapping[int, int] = {}  # Of the reply's tokens, for the other penalties.
+    allowed: NDArray[np.bool_] | None = None
+
+
+@dataclass
+class Drawn:
+    """In the order of the draws, and perhaps unevaluated."""
+
+    tokens: Any
+    logits: Any  # After bias, penalties and masks.
+
+    @cached_property
+    def _read(self) -> list[int]:
+        tokens: list[int] = self.tokens.tolist()
+        return tokens
+
+    def token(self, index: int) -> int:
+        if (token := self._read[index]) < 0:
+            cause = "its weights or its config may be damaged, or overflow this dtype"
+            raise DriverError(f"the model's scores are not finite: {cause}", "internal")
+        return token
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
 def log_softmax(xp: Any, logits: Any) -> Any:
@@ -27,95 +70,121 @@ def best(xp: Any, scores: Any, count: int) -> list[tuple[int, float]]:
     return sorted((pair for pair in pairs if pair[1] > -np.inf), key=lambda p: (-p[1], p[0]))
 
 
+def _edits(draw: Draw) -> dict[int, tuple[float, float, float]]:
+    """Each affected token's bias, its repetition penalty, and what the other penalties take."""
+    sampling, recent = draw.sampling, set(draw.recent)
+    return {
+        token: (
+            sampling.logit_bias.get(token, 0.0),
+            sampling.repetition_penalty if token in recent else 1.0,
+            sampling.presence_penalty + sampling.frequency_penalty * count
+            if (count := draw.counts.get(token))
+            else 0.0,
+        )
+        for token in {*sampling.logit_bias, *recent, *draw.counts}
+    }
+
+
 class Sampler:
-    """A draw depends only on the logits, the seed, the sample's index and the position."""
+    def __init__(self, ops: Ops) -> None:
+        self._ops, self._xp = ops, ops.xp
+        self._bits = np.random.Philox(key=0)
+        self._random, self._fresh = np.random.Generator(self._bits), self._bits.state
+        self._greedy, self._race = ops.fused(self._argmax), ops.fused(self._raced)
 
-    def __init__(self, xp: Any, options: Options) -> None:
-        self.xp = xp
-        self._options = options
-        self.greedy = (options.temperature or 0) < GREEDY_BELOW or options.top_k == 1
-        self._repeats = options.repetition_penalty not in (0, 1) and options.repetition_context_size
-        self._counts = bool(options.presence_penalty or options.frequency_penalty)
-        self._bias: Any = None
-        self.reads_history = bool(self._repeats or self._counts)
+    def __call__(self, logits: Any, draws: list[Draw]) -> Drawn:
+        xp, rows = self._xp, [draw.row for draw in draws]
+        if rows != list(range(len(rows))) or not self._ops.lazy:
+            logits = logits[xp.array(rows)]  # Also a copy, which may be changed in place.
+        # Rows of padding stay, so that the shapes recur.
+        draws = draws + [Draw(0, Sampling())] * (len(logits) - len(draws))
+        logits = self._adjusted(logits, draws)
+        with np.errstate(invalid="ignore"):
+            if all(is_greedy(draw.sampling) for draw in draws):
+                return Drawn(self._greedy(logits), logits)
+            return Drawn(self._sampled(logits, draws), logits)
 
-    def bias(self, logits: Any) -> Any:
-        if not (bias := self._options.logit_bias):
-            return logits
-        if self._bias is None:
-            dense = np.zeros(logits.shape[-1], np.float32)
-            dense[list(bias)] = list(bias.values())
-            self._bias = self.xp.array(dense)
-        return logits + self._bias
+    def _adjusted(self, logits: Any, draws: list[Draw]) -> Any:
+        xp, vocab_size = self._xp, logits.shape[-1]
+        edits = {
+            index * vocab_size + token: edit
+            for index, draw in enumerate(draws)
+            if draw.sampling.logit_bias or draw.recent or draw.counts
+            for token, edit in _edits(draw).items()
+            if token < vocab_size
+        }
+        logits = logits.reshape(-1)
+        if edits:
+            at = xp.array(np.fromiter(edits, np.int32))
+            bias, penalty, loss = map(xp.array, np.array(list(edits.values()), np.float32).T)
+            seen = logits[at] + bias
+            logits[at] = xp.where(seen < 0, seen * penalty, seen / penalty) - loss
+        logits = logits.reshape(-1, vocab_size)
+        masks = {
+            index: draw.allowed for index, draw in enumerate(draws) if draw.allowed is not None
+        }
+        if masks:
+            at, allowed = xp.array(list(masks)), xp.array(np.stack(list(masks.values())))
+            logits[at] = xp.where(allowed, logits[at], -np.inf)
+        return logits
 
-    def adjust(
-        self,
-        logits: Any,
-        tokens: list[int],
-        counts: Mapping[int, int],
-        allowed: NDArray[np.bool_] | None,
-    ) -> Any:
-        """One position's logits, [width], given all the tokens before it and the reply's counts."""
-        xp, options = self.xp, self._options
-        logits = self.bias(logits)
-        if self.reads_history:
-            logits = xp.array(logits)  # Other samples may be reading the same row.
-        if self._repeats:
-            ids = xp.array(list(set(tokens[-options.repetition_context_size :])))
-            seen, penalty = logits[ids], options.repetition_penalty
-            logits[ids] = xp.where(seen < 0, seen * penalty, seen / penalty)
-        if self._counts and counts:
-            ids, times = xp.array(list(counts)), xp.array(list(counts.values()), xp.float32)
-            logits[ids] = logits[ids] - options.presence_penalty - options.frequency_penalty * times
-        return logits if allowed is None else xp.where(xp.array(allowed), logits, -np.inf)
+    def _argmax(self, logits: Any) -> Any:
+        xp = self._xp
+        return self._checked(xp.max(logits, axis=-1), xp.argmax(logits, axis=-1))
 
-    def draw(self, logits: Any, sample: int, position: int) -> Any:
-        """A token for each row of `logits`, whose rows are consecutive positions of a reply.
+    def _checked(self, highest: Any, tokens: Any) -> Any:
+        """A row with a NaN, or with no finite highest score, draws -1."""
+        return self._xp.where(self._xp.isfinite(highest), tokens.astype(self._xp.int32), -1)
 
-        Each block of the vocabulary, then each token of the winning block, races an exponential
-        clock. That is exact, takes a few hundred random numbers rather than one for every token,
-        and unlike a cumulative sum is not thrown by rounding in the tail.
-        """
-        xp = self.xp
-        if self.greedy:
-            return xp.argmax(logits, axis=-1)
-        rows, width = logits.shape
-        shifted = logits - xp.max(logits, axis=-1, keepdims=True)
-        weights = xp.exp(shifted / self._options.temperature)
-        if (floor := self._floor(shifted)) is not None:
-            weights = weights * (shifted >= floor)
-        if width % BLOCK:
-            weights = xp.pad(weights, [(0, 0), (0, -width % BLOCK)])
-        blocks = weights.reshape(rows, -1, BLOCK)
-        size = BLOCK + blocks.shape[1]
-        clocks = xp.array(np.stack([self._clocks(sample, position + i, size) for i in range(rows)]))
-        block = xp.argmax(xp.sum(blocks, axis=-1) / clocks[:, BLOCK:], axis=-1)
-        return block * BLOCK + xp.argmax(
-            blocks[xp.arange(rows), block] / clocks[:, :BLOCK], axis=-1
+    def _sampled(self, logits: Any, draws: list[Draw]) -> Any:
+        xp, vocab_size = self._xp, logits.shape[-1]
+        each = [draw.sampling for draw in draws]
+
+        def column(values: list[Any], kind: type = np.float32) -> Any:
+            return xp.array(np.array(values, kind)[:, None])
+
+        top_k = [x.top_k if 1 < x.top_k < vocab_size else vocab_size for x in each]
+        top_p = [1 if is_greedy(x) else x.top_p or 1 for x in each]
+        clocks = np.ones((len(draws), RACERS + -(-vocab_size // RACERS)), np.float32)
+        for own, draw in zip(clocks, draws, strict=True):
+            if not is_greedy(draw.sampling):
+                self._wind(own, draw)
+        return self._race(
+            logits,
+            column([0 if is_greedy(x) else x.temperature for x in each]),
+            column([np.log(x.min_p) if x.min_p else -np.inf for x in each]),
+            column(top_k, np.int32) if min(top_k) < vocab_size else None,
+            column(top_p) if min(top_p) < 1 else None,
+            xp.array(np.maximum(clocks, 1e-30)),
         )
 
-    def _clocks(self, sample: int, position: int, size: int) -> NDArray[np.float32]:
-        key = (self._options.seed or 0) % 2**128
-        bits = np.random.Philox(key=key, counter=[0, position, sample, 0])
-        return np.maximum(np.random.Generator(bits).standard_exponential(size, np.float32), 1e-30)
+    def _wind(self, clocks: NDArray[np.float32], draw: Draw) -> None:
+        high, low = divmod(draw.sampling.seed % 2**128, 2**64)
+        state = {"counter": [0, draw.position, draw.sample, 0], "key": [low, high]}
+        self._bits.state = self._fresh | {"state": state}  # type: ignore[assignment]
+        self._random.standard_exponential(dtype=np.float32, out=clocks)
 
-    def _floor(self, shifted: Any) -> Any:
-        """The lowest logit that the filters keep. As in mlx-lm, they act before temperature."""
-        xp, options, width = self.xp, self._options, shifted.shape[-1]
-        floor, kept = None, shifted
-        if options.top_k and options.top_k < width:
-            kept = xp.partition(shifted, width - options.top_k, axis=-1)[:, -options.top_k :]
-            floor = xp.min(kept, axis=-1, keepdims=True)
-        if options.top_p and options.top_p < 1:
-            if xp is np:  # On a GPU, a size that depends on the values would stall the pipeline.
-                # All the tokens below this have less than half of the mass that is to be left out.
-                kept = kept[:, ~(kept < np.log((1 - options.top_p) / width / 2)).all(axis=0)]
-            ordered = -xp.sort(-kept, axis=-1)
-            mass = xp.exp(ordered)
-            enough = options.top_p * xp.sum(xp.exp(shifted), axis=-1, keepdims=True)
-            needed = xp.cumsum(mass, axis=-1) - mass <= enough
-            floor = xp.min(xp.where(needed, ordered, 0), axis=-1, keepdims=True)
-        if options.min_p:
-            lowest = float(np.log(options.min_p))
-            floor = lowest if floor is None else xp.maximum(floor, lowest)
-        return floor
+    def _raced(
+        self, logits: Any, temperature: Any, floor: Any, top_k: Any, top_p: Any, clocks: Any
+    ) -> Any:
+        """Each heat of the vocabulary, then each token of the winning heat, races a random clock.
+
+        That is exact, takes a few hundred random numbers rather than one for every token, and
+        unlike a cumulative sum is not thrown by rounding in the tail.
+        """
+        xp, (rows, vocab_size) = self._xp, logits.shape
+        highest = xp.max(logits, axis=-1, keepdims=True)
+        shifted = logits - highest
+        # As in mlx-lm, the filters act before temperature.
+        if top_k is not None:
+            floor = xp.maximum(floor, self._ops.top_k_floor(shifted, top_k))
+        if top_p is not None:
+            floor = xp.maximum(floor, self._ops.top_p_floor(shifted, top_p))
+        weights = xp.exp(shifted / xp.maximum(temperature, GREEDY_BELOW)) * (shifted >= floor)
+        if vocab_size % RACERS:
+            weights = xp.pad(weights, [(0, 0), (0, -vocab_size % RACERS)])
+        heats = weights.reshape(rows, -1, RACERS)
+        heat = xp.argmax(xp.sum(heats, axis=-1) / clocks[:, RACERS:], axis=-1)
+        winner = xp.argmax(heats[xp.arange(rows), heat] / clocks[:, :RACERS], axis=-1)
+        tokens = xp.where(temperature[:, 0] > 0, heat * RACERS + winner, xp.argmax(logits, axis=-1))
+        return self._checked(highest[:, 0], tokens)

@@ -3,128 +3,147 @@
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
+from mlx_driver.backends.engine.budget import Budget
+from mlx_driver.backends.engine.job import Priority
 from mlx_driver.backends.engine.sequence import Row, Sequence
 from mlx_driver.backends.engine.task import Task
+from mlx_driver.backends.prefix_cache.prefix import common_length
 from mlx_driver.utils.errors import DriverError
 
 MAX_SEQUENCES = 64
-STEP_IN_TOKENS = 24  # About how many prompt tokens take as long as one decode step.
-RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; reserve memory for this many.
+MAX_IDLE_TASKS = 16
+STEP_IN_TOKENS = 24  # About how many prompt tokens take as long as one layer of a decode step.
+RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; expect this many more.
+
+Plan = dict[Task, list[Row]]
 
 
-def _length(task: Task) -> int:
-    return len(task.sequences[0].tokens if task.sequences else task.keys)
-
-
-class Reservation(NamedTuple):
-    length: int  # The positions that it covers.
-    nbytes: int
+def paused(task: Task) -> bool:
+    return task.job.listener.blocked()
 
 
 class Scheduler:
     """Tasks start in order of arrival, as memory allows."""
 
-    def __init__(
-        self, memory: int, state_bytes: Callable[[int], int], chunk: int, shared_chunk: int
-    ) -> None:
+    def __init__(self, budget: Budget, chunk: int, shared_chunk: int, layers: int) -> None:
         self.waiting: OrderedDict[Task, None] = OrderedDict()
-        self.running: dict[Task, Reservation] = {}
-        self._memory = memory
-        self._state_bytes = state_bytes
-        self._chunk = chunk
-        self._shared_chunk = shared_chunk
+        self.idle: OrderedDict[Task, None] = OrderedDict()  # Those that wait for a pause.
+        self.running: dict[Task, int] = {}  # With the prefix that each will share with another.
+        self._budget = budget
+        self._chunk, self._shared_chunk = chunk, shared_chunk
+        self._long_chunk = STEP_IN_TOKENS * layers
+        self._oldest_first = False
 
-    @property
-    def reserved(self) -> int:
-        return sum(each.nbytes for each in self.running.values())
-
-    def check(self, task: Task) -> None:
+    def add(self, task: Task) -> None:
         """Refuse a task that could never fit, and end a reply where it alone would fill memory."""
-        prompt, options = len(task.keys), task.job.options
-        if (needed := self._bytes(task, prompt)) > self._memory:
+        prompt = len(task.keys)
+        if (needed := self._bytes(task, prompt)) > (limit := self._budget.limit(prompt)):
             raise DriverError(
                 f"the request needs {needed >> 20} MiB of model state, and the memory left after"
-                f" the weights is {self._memory >> 20} MiB",
+                f" the weights and a forward pass is {max(limit, 0) >> 20} MiB",
                 "limit_exceeded",
             )
-        if options.max_tokens and self._bytes(task, prompt + options.max_tokens) > self._memory:
-            lengths = range(prompt, prompt + options.max_tokens)
-            most = bisect_right(lengths, self._memory, key=lambda at: self._bytes(task, at))
-            task.job.options = replace(options, max_tokens=most)
+        lengths = range(prompt, prompt + task.max_tokens)
+        task.max_tokens = bisect_right(
+            lengths, 0, key=lambda at: self._bytes(task, at) - self._budget.limit(at)
+        )
+        self.requeue(task, first=False)
+        if len(self.idle) > MAX_IDLE_TASKS:
+            self.idle.popitem(last=False)
 
-    def admit(self) -> None:
-        """Move tasks that now fit from waiting to running."""
-        while self.waiting:
-            task = next(iter(self.waiting))
-            if sum(other.width for other in self.running) + task.width > MAX_SEQUENCES:
-                break
-            needed = self._reservation(task)
-            if self.running and self.reserved + needed.nbytes > self._memory:
-                break
-            del self.waiting[task]
-            self.running[task] = needed
-
-    def renew(self) -> list[Task]:
-        """Reserve more for replies that have outgrown their room. Returns those that make way.
-
-        Tagged replies go back to the queue first, then the latest plain ones. Every other reply
-        may be paused until the oldest plain one ends, so that one must keep running.
-        """
-        for task, held in self.running.items():
-            if _length(task) > held.length:
-                self.running[task] = self._reservation(task)
-        evicted = []
-        while len(self.running) > 1 and self.reserved > self._memory:
-            task = max(reversed(self.running), key=lambda task: task.job.reply.tagged)
-            del self.running[task]
-            self.waiting[task] = None
-            self.waiting.move_to_end(task, last=False)
-            evicted.append(task)
-        return evicted
+    def requeue(self, task: Task, first: bool = True) -> None:
+        self.remove(task)
+        queue = self.idle if task.job.priority is Priority.IDLE else self.waiting
+        queue[task] = None
+        queue.move_to_end(task, last=not first)
 
     def remove(self, task: Task) -> None:
-        self.running.pop(task, None)
-        self.waiting.pop(task, None)
+        for tasks in (self.running, self.waiting, self.idle):
+            tasks.pop(task, None)
+        self.count_recurrent()
+
+    def count_recurrent(self) -> None:
+        self._budget.outside = sum(self._budget.recurrent_of(t, t.length) for t in self.running)
+
+    def next_in_line(self) -> Task | None:
+        """A paused task keeps its place, and lets those behind it pass."""
+        return next((task for task in self.waiting if not paused(task)), None)
+
+    def admit(self, task: Task) -> bool:
+        """Make the task a running one, if it fits beside what the others are expected to need."""
+        budget = self._budget
+        if sum(other.fanout for other in self.running) + task.fanout > MAX_SEQUENCES:
+            return False
+        shared = max((common_length(task.keys, other.keys) for other in self.running), default=0)
+        tasks = self.running | {task: shared}
+        growth = sum(self._growth(each, prefix) for each, prefix in tasks.items())
+        needed = budget.held + growth + budget.recurrent_of(task, task.length)
+        if self.running and needed > budget.limit(max(each.length for each in tasks)):
+            return False
+        self.remove(task)
+        self.running[task] = shared
+        self.count_recurrent()
+        return True
+
+    def victim(self) -> Task:
+        """Who makes way: a paused task, which may be waiting for another, or else the latest."""
+        return max(reversed(self.running), key=lambda task: (paused(task), -task.job.priority))
 
     def _bytes(self, task: Task, length: int) -> int:
-        return task.width * self._state_bytes(length)
+        return self._budget.blocks_of(task, length) + self._budget.recurrent_of(task, length)
 
-    def _reservation(self, task: Task) -> Reservation:
-        end = len(task.keys) + (task.job.options.max_tokens or 0)
-        length = min(_length(task) + RESERVED_REPLY, end)
-        return Reservation(length, self._bytes(task, length))
+    def _growth(self, task: Task, shared: int) -> int:
+        budget = self._budget
+        end = min(task.length + RESERVED_REPLY, len(task.keys) + task.max_tokens)
+        if not task.ready:
+            return budget.blocks_of(task, end) - budget.shared_bytes(shared)
+        return budget.blocks_of(task, end) - budget.blocks_of(task, task.sequences[0].state.length)
 
-    def plan(self) -> dict[Task, list[Row]]:
-        """A row for every reply in progress, and one chunk of prompts, the shortest first."""
-        plan: dict[Task, list[Row]] = {}
+    def plan(self, may_choose: Callable[[Sequence], bool]) -> Plan:
+        """A row for every reply in progress, and one chunk of prompts.
+
+        The shortest prompts go first, and at every other step the oldest, so that none starves.
+        """
+        plan: Plan = {}
         reading: list[Task] = []
-        for task in self.running:
-            if not task.sequences:
-                continue
+        for task in [task for task in self.running if task.ready]:
             if task.sequences[0].state.length < len(task.keys):
                 reading.append(task)
-            elif not task.job.reply.blocked():
-                plan[task] = [self._row(task, sequence, self._chunk) for sequence in task.sequences]
-        budget = self._shared_chunk if plan else self._chunk
-        for task in sorted(reading, key=lambda task: task.sequences[0].unfed):
-            if budget > 0:
-                plan[task] = [row := self._row(task, task.sequences[0], budget)]
-                budget -= row.count
+            elif not paused(task) and sum(map(may_choose, task.sequences)) == len(task.sequences):
+                chunk = (
+                    self._budget.chunk(self._chunk, task.length)
+                    if task.sequences[0].unfed > 1
+                    else 1
+                )
+                plan[task] = [self._row(task, each, chunk) for each in task.sequences]
+        if not reading:
+            self._oldest_first = False
+            return plan
+        if not self._oldest_first:
+            reading.sort(key=lambda task: task.sequences[0].unfed)
+        self._oldest_first ^= True
+        hurried = plan or any(task.job.priority is Priority.IDLE for task in reading)
+        longest = max(task.sequences[0].state.length for task in reading)
+        left = self._budget.chunk(self._shared_chunk if hurried else self._chunk, longest)
+        for task in reading:
+            sequence = task.sequences[0]
+            most = left if may_choose(sequence) else min(left, sequence.unfed - 1)
+            if most > 0:
+                plan[task] = [row := self._row(task, sequence, most)]
+                left -= row.size
         return plan
 
-    def _row(self, task: Task, sequence: Sequence, budget: int) -> Row:
-        start = sequence.state.length
-        ends = [mark for mark in task.marks if mark > start]
-        stop = min(len(sequence.tokens), start + budget, *ends)
+    def _row(self, task: Task, sequence: Sequence, most: int) -> Row:
+        start, end = sequence.state.length, len(sequence.tokens)
+        marks = [mark for mark in task.marks if mark > start] if sequence.state.recurrent else []
+        stop = min(end, start + most, *marks)
         # A pass that needs no logits skips most of the last layer. For a long chunk, that saves
         # more than giving the last token a step of its own costs.
-        if stop == len(sequence.tokens) and stop - start > STEP_IN_TOKENS * sequence.state.layers:
+        if stop == end and stop - start > self._long_chunk and task.max_tokens:
             stop -= 1
         if task.job.media:
             stop = task.job.media.chunk_end(start, stop)
-        chooses = stop == len(sequence.tokens) and not task.job.target
-        return Row(sequence, stop - start, chooses=chooses, reads_prompt=start < len(task.keys))
+        return Row(
+            sequence, start, stop, stop == end and task.max_tokens > 0, start < len(task.keys)
+        )

@@ -1,16 +1,20 @@
 """One job inside the engine: its sequences, how their tokens are chosen, and its reply."""
 
 import time
+from collections import Counter
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from mlx_driver.backends.engine.job import Job, Target
-from mlx_driver.backends.engine.sampling import Sampler, best, log_softmax
+from mlx_driver.backends.engine import masks
+from mlx_driver.backends.engine.job import Job, Sampling
+from mlx_driver.backends.engine.sampling import Draw, Drawn, best, log_softmax
 from mlx_driver.backends.engine.sequence import Row, Sequence
+from mlx_driver.backends.kv.snapshot import Snapshot
 from mlx_driver.backends.kv.state import State
-from mlx_driver.backends.model.runner import Runner
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint
+from mlx_driver.backends.prefix_cache.prefix import Keys
+from mlx_driver.backends.prefix_cache.restore import Steps
 from mlx_driver.utils.protocol.events import (
     Alternative,
     Candidate,
@@ -22,53 +26,77 @@ from mlx_driver.utils.protocol.events import (
 
 
 class Task:
-    """Draws `n` samples. With one sample the text streams; with more, the best comes at the end."""
+    """Draws samples. With one sample the text streams; with more, the best comes at the end."""
 
     speculates = True
 
-    def __init__(self, job: Job, runner: Runner) -> None:
+    def __init__(self, job: Job) -> None:
         self.job = job
-        self.keys = np.array(job.prompt, np.int64)
+        self.generation = generation = job.generation
+        self.keys: Keys = np.array(job.prompt, np.int64)
         if job.media:
             job.media.stamp(self.keys)
-        self.sampler = Sampler(runner.ops.xp, job.options)
-        self.width = max(job.options.n, job.options.num_beams)
+        self.max_tokens = generation.max_tokens  # Memory may allow fewer.
+        self.fanout = max(generation.candidates, generation.beams)
         self.sequences: list[Sequence] = []  # Empty until it starts; then those still growing.
         self.ended: list[Sequence] = []
-        self.marks: set[int] = set()  # Positions at which the prefill stops to share its state.
-        self.checkpoints: dict[int, Checkpoint] = {}  # Kept only for a job that saves a file.
-        self.leader: tuple[Task, int] | None = None  # Waits for that task to reach that position.
-        self.evicted = False  # It gave up its state to make room, and has none yet.
-        self.suspect = False  # It was in a step that failed, and has not been cleared since.
-        self.repair: tuple[int, Target] | None = None  # Of a file that proved unusable.
-        self.cache_loaded: bool | None = None
+        # Until it has a state to go on from: the work of finding one, and what that waits for.
+        self.starting: Steps[None] | None = None
+        self.awaited: Future[Any] | None = None
+        self.reading = False  # It is reading files, which others with its prefix should wait for.
+        self.marks: set[int] = set()  # Positions that later prompts should be able to go on from.
+        self.snapshots: dict[int, Snapshot] = {}  # Kept only for a job that exports its state.
+        self.failures = 0  # The steps that have failed since it last chose a token.
         self.cached_tokens = self.decode_steps = self.draft_tokens = self.accepted_tokens = 0
-        self._runner = runner
         self._forked = False
         self._logprobs: list[Logprob] = []
         self._started = self._first_token = 0.0
 
+    @property
+    def ready(self) -> bool:
+        """Whether its sequences have state, and so can be in a step."""
+        return bool(self.sequences) and self.starting is None
+
+    @property
+    def length(self) -> int:
+        """Of its prompt and of what it has generated."""
+        return len(self.sequences[0].tokens if self.sequences else self.keys)
+
     def start(self, state: State) -> None:
+        if self.sequences:  # It made way, or was in a step that failed. Its tokens stand.
+            self.sequences[0].resume(state)
+            return
         self._started = time.perf_counter()
         self.cached_tokens = state.length
-        self.ended, self._forked = [], self.width == 1
-        self.sequences = [sequence := Sequence(self.job, self.keys, state)]
+        self.ended, self._forked = [], self.fanout == 1
+        self.sequences = [sequence := Sequence(self.job, self.keys, state, self.max_tokens)]
         if sequence.constraint and self.speculates:
             self._force(sequence, sequence.constraint.start())
             self._send()
 
-    def prepare(self, row: Row) -> None:
-        """Queue the draws behind the forward pass, unless they depend on the tokens before."""
-        sequence = row.sequence
-        if self._forked and not (sequence.constraint or self.sampler.reads_history):
-            row.logits = self.sampler.bias(row.logits)
-            position = sequence.state.length - len(row.draft) - len(self.keys)
-            row.draws = self.sampler.draw(row.logits, sequence.sample, position)
+    def draws(self, row: Row, first: int) -> list[Draw]:
+        """What to draw for a row that chooses. The first will be the step's draw number `first`."""
+        sequence, sampling = row.sequence, self._sampling
+        draws: list[Draw] = []
+        repeats = sampling.repetition_penalty not in (0, 1) and sampling.repetition_context
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        for at, allowed in masks.along(row):
+            row.draws[at] = first + len(draws)
+            drafted = row.draft[len(sequence.tokens) - row.stop : at]
+            recent = (sequence.tokens[-repeats:] + drafted)[-repeats:] if repeats else ()
+            counts = sequence.counts + Counter(drafted) if counted else {}
+            position = sequence.position + len(drafted)
+            draws += [
+                Draw(row.logits[at], sampling, sample, position, recent, counts, allowed)
+                for sample in self._samples(sequence)
+            ]
+        return draws
 
-    def choose(self, rows: list[Row]) -> None:
+    def choose(self, rows: list[Row], drawn: Drawn) -> None:
         self._first_token = self._first_token or time.perf_counter()
         self.decode_steps += not rows[0].reads_prompt
-        self._extend(rows)
+        self.failures = 0
+        self._extend(rows, drawn)
         self._send()
 
     def finished(self) -> Finished:
@@ -76,7 +104,7 @@ class Task:
         now = time.perf_counter()
         started = self._started or now
         first = self._first_token or now
-        ranked = sorted(self.ended, key=lambda s: -s.score)[: self.job.options.n]
+        ranked = sorted(self.ended, key=lambda s: -s.score)[: self.generation.candidates]
         candidates = [
             Candidate("".join(s.text), s.score, s.finish_reason or "cancelled") for s in ranked
         ]
@@ -88,65 +116,54 @@ class Task:
             prompt_tokens=len(self.keys),
             generation_tokens=ranked[0].generated if ranked else 0,
             cached_tokens=self.cached_tokens,
-            seed=self.job.options.seed or 0,
+            seed=self.generation.sampling.seed,
             decode_steps=self.decode_steps,
             draft_tokens=self.draft_tokens,
             accepted_tokens=self.accepted_tokens,
             timings=Timings(*(round(1000 * x, 2) for x in np.diff(marks).tolist())),
-            cache_loaded=self.cache_loaded,
-            logprobs=None if self.job.options.logprobs is None else self._logprobs,
-            candidates=candidates if self.width > 1 else None,
+            logprobs=None if self.generation.logprobs is None else self._logprobs,
+            candidates=candidates if self.fanout > 1 else None,
+            stop_sequence=ranked[0].stream.stopped_by if ranked else None,
         )
 
-    def _extend(self, rows: list[Row]) -> None:
-        if not self._forked:  # The samples share the prompt, and its last logits too.
-            self._forked, first = True, rows[0]
-            for sample in range(1, self.width):
-                twin = first.sequence.fork()
-                twin.sample, twin.state = sample, self._runner.new_state()
-                twin.state.become(first.sequence.state, 0)
-                self.sequences.append(twin)
-                rows = [*rows, Row(twin, first.count, logits=first.logits)]
-        for row in rows:
-            self._verify(row)
+    @property
+    def _sampling(self) -> Sampling:
+        return self.generation.sampling
 
-    def _verify(self, row: Row) -> None:
+    def _samples(self, sequence: Sequence) -> range:
+        """The samples share the prompt, and its last logits too."""
+        return range(sequence.sample, sequence.sample + 1) if self._forked else range(self.fanout)
+
+    def _extend(self, rows: list[Row], drawn: Drawn) -> None:
+        if not self._forked:
+            self._forked, first = True, rows[0]
+            for sample in range(1, self.fanout):
+                twin = first.sequence.fork()
+                twin.sample, twin.state = sample, first.sequence.state.fork()
+                self.sequences.append(twin)
+                draws = {at: index + sample for at, index in first.draws.items()}
+                rows = [*rows, Row(twin, first.start, first.stop, draws=draws)]
+        for row in rows:
+            self._verify(row, drawn)
+
+    def _verify(self, row: Row, drawn: Drawn) -> None:
         """Choose at each position for as long as the draft turns out to be what was chosen."""
-        sequence, base = row.sequence, len(row.sequence.tokens)
-        draws = None if row.draws is None else row.draws.tolist()
-        while not sequence.finish_reason:
-            at = len(sequence.tokens) - base
-            if at > len(row.draft) or sequence.tokens[base:] != row.draft[:at]:
+        sequence = row.sequence
+        for at, index in row.draws.items():
+            if sequence.finish_reason or not row.agreed() == at == len(sequence.tokens) - row.stop:
                 break
-            if draws:
-                token = draws[at]
-                # On the host: work on the device would wait for the step that runs ahead.
-                logits = np.asarray(row.logits)[at] if self._scores else None
-            else:
-                logits = self._adjusted(sequence, row.logits[at])
-                token = self.sampler.draw(logits[None], sequence.sample, sequence.position).item()
-            if self._scores:
-                logprobs = log_softmax(np, np.asarray(logits))
+            token = drawn.token(index)
+            if self.fanout > 1 or self.generation.logprobs is not None:
+                # On the host: work on the device would wait for the step that is queued ahead.
+                logprobs = log_softmax(np, np.asarray(drawn.logits)[index])
                 logprob = logprobs[token].item()
                 sequence.append(token, logprob, self._entry(token, logprob, logprobs))
             else:
                 sequence.append(token)
-            if sequence.constraint and token not in self.job.eos_ids:
+            if sequence.constraint and token not in self.generation.eos_ids:
                 self._force(sequence, sequence.constraint.advance(token))
-        if row.savepoint:
-            new = zip(row.draft, sequence.tokens[base:], strict=False)
-            agreed = next((i for i, (a, b) in enumerate(new) if a != b), None)
-            agreed = min(len(row.draft), len(sequence.tokens) - base) if agreed is None else agreed
-            sequence.state.rewind(base + agreed, row.savepoint)
-            self.draft_tokens += len(row.draft)
-            self.accepted_tokens += agreed
-
-    @property
-    def _scores(self) -> bool:
-        return self.width > 1 or self.job.options.logprobs is not None
-
-    def _adjusted(self, sequence: Sequence, logits: Any) -> Any:
-        return self.sampler.adjust(logits, sequence.tokens, sequence.counts, sequence.allowed())
+        self.draft_tokens += len(row.draft)
+        self.accepted_tokens += row.agreed()
 
     def _force(self, sequence: Sequence, tokens: list[int]) -> None:
         assert sequence.constraint
@@ -159,7 +176,7 @@ class Task:
             sequence.finish("stop")
 
     def _entry(self, token: int, logprob: float, logprobs: Any) -> Logprob | None:
-        count, decode = self.job.options.logprobs, self.job.decode
+        count, decode = self.generation.logprobs, self.job.decode
         if count is None:
             return None
         top = [(token, 0.0)][:count]
@@ -169,7 +186,7 @@ class Task:
         return Logprob(token, decode([token]), logprob, alternatives)
 
     def _send(self) -> None:
-        if self.width == 1:
+        if self.fanout == 1:
             self._flush(self.sequences[0])
 
     def _flush(self, sequence: Sequence) -> None:
@@ -177,4 +194,4 @@ class Task:
         sequence.text, sequence.logprobs = [], []
         self._logprobs += logprobs
         if text or logprobs:
-            self.job.reply.send(Text(text, logprobs or None))
+            self.job.listener.send(Text(text, logprobs or None))

@@ -1,51 +1,135 @@
-"""Checkpoints of cells: the model's own cache objects, for layers that are not plain attention."""
+"""State that cannot be cut to an earlier position, and how sequences' states form a batch.
 
-import json
+That is the state of recurrent layers, and of any layer whose cache class the driver does not know.
+It lives in the model's own cache objects. After a shared pass, each sequence keeps only its place
+in the batch's arrays, so a steady batch copies nothing and costs no more as it grows.
+"""
+
+import copy
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint
+from mlx_driver.backends.kv import snapshot
+from mlx_driver.backends.kv.snapshot import Snapshot
 
-_SHAPE = "shape"  # The entry that says, as JSON, where each array and plain value belongs.
-
-
-def capture(cells: Sequence[Any], array: Callable[[Any], mx.array]) -> Checkpoint:
-    arrays: Checkpoint = {}
-
-    def pack(value: Any) -> Any:
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if hasattr(value, "shape"):
-            # A new handle, which later writes do not reach, on no more memory than it needs.
-            arrays[name := str(len(arrays))] = mx.contiguous(array(value))
-            return {"array": name}
-        if isinstance(value, list | tuple):
-            return {"tuple" if isinstance(value, tuple) else "list": [pack(item) for item in value]}
-        return {"fields": {key: pack(item) for key, item in getattr(value, "__dict__", {}).items()}}
-
-    shape = json.dumps([pack(cell) for cell in cells]).encode()
-    return arrays | {_SHAPE: mx.array(np.frombuffer(shape, np.uint8))}
+Arrays = list[list[mx.array | None]]  # By layer. The first axis of each is the batch.
 
 
-def apply(cells: Sequence[Any], checkpoint: Checkpoint) -> None:
-    def unpack(packed: Any, current: Any) -> Any:
-        match packed:
-            case {"array": name}:
-                return mx.array(checkpoint[name])
-            case {"list": items} | {"tuple": items}:
-                olds = current if isinstance(current, list | tuple) else []
-                values = [
-                    unpack(x, olds[i] if i < len(olds) else None) for i, x in enumerate(items)
-                ]
-                return values if "list" in packed else tuple(values)
-            case {"fields": fields}:
-                for key, item in fields.items():
-                    vars(current)[key] = unpack(item, vars(current).get(key))
-                return current
-        return packed
+def can_batch(caches: Sequence[Any]) -> bool:
+    return all(type(cache).__name__ == "ArraysCache" for cache in caches)
 
-    for cell, packed in zip(cells, json.loads(bytes(checkpoint[_SHAPE])), strict=True):
-        unpack(packed, cell)
+
+class RecurrentState:
+    def __init__(self, template: Sequence[Any], array: Callable[[Any], mx.array]) -> None:
+        """`array` makes a model's intermediate result one that may be kept."""
+        self._template = template
+        self._array = array
+        self._caches: list[Any] | None = None  # Made when first needed.
+        self._place: tuple[Arrays, int] | None = None
+
+    @property
+    def caches(self) -> list[Any]:
+        """Cache objects of its own, for a pass that it does not share."""
+        if self._caches is None:
+            self._caches = copy.deepcopy(list(self._template))
+            if self._place:
+                (batch, row), self._place = self._place, None
+                for cache, arrays in zip(self._caches, batch, strict=True):
+                    cache.cache = [
+                        x if x is None else mx.contiguous(x[row : row + 1]) for x in arrays
+                    ]
+        return self._caches
+
+    @property
+    def nbytes(self) -> int:
+        if self._place:
+            return sum(x.nbytes // len(x) for own in self._place[0] for x in own if x is not None)
+        return sum(int(getattr(cache, "nbytes", 0)) for cache in self._caches or ())
+
+    def settle(self) -> list[Any]:
+        """After a pass on `caches`: the arrays that are left to evaluate."""
+        unread = []
+        for cache in self.caches:
+            if can_batch([cache]):
+                cache.cache = [x if x is None else self._array(x) for x in cache.cache]
+                unread += cache.cache
+            else:
+                unread += [x for x in vars(cache).values() if isinstance(x, mx.array)]
+        return unread
+
+    def leave_batch(self) -> None:
+        """Stop holding the other sequences' rows, while this one sits steps out."""
+        if self._place:
+            mx.async_eval(self.settle())
+
+    def fork(self) -> "RecurrentState":
+        twin = RecurrentState(self._template, self._array)
+        if self._caches is not None:
+            snapshot.apply(twin.caches, snapshot.capture(self._caches, self._array))
+        twin._place = self._place
+        return twin
+
+    def snapshot(self) -> Snapshot:
+        own = RecurrentState.fork(self) if self._place else self
+        saved = snapshot.capture(own.caches, self._array)
+        mx.eval(saved)
+        return saved
+
+    def restore(self, saved: Snapshot) -> None:
+        self._caches = self._place = None
+        snapshot.apply(self.caches, saved)
+
+    def _source(self) -> tuple[Arrays, int]:
+        return self._place or ([list(cache.cache) for cache in self.caches], 0)
+
+
+def _rows(arrays: Arrays, rows: list[int]) -> Arrays:
+    """The given rows, under new handles: a model may update in place what it is given."""
+    size = next((len(x) for own in arrays for x in own if x is not None), len(rows))
+    index = None if rows == list(range(size)) else mx.array(rows)
+    return [
+        [x if x is None else mx.array(x) if index is None else x[index] for x in own]
+        for own in arrays
+    ]
+
+
+def stack(states: Sequence[RecurrentState], size: int) -> Arrays:
+    """The states as a batch of `size` rows, in which padding repeats the last."""
+    sources = [state._source() for state in states]
+    batch, padding = sources[-1][0], size - len(sources)
+    held = next((len(x) for own in batch for x in own if x is not None), 0)
+    steady = all(arrays is batch and row == at for at, (arrays, row) in enumerate(sources))
+    if steady and held == size and getattr(batch, "members", 0) == len(sources):
+        return _rows(batch, list(range(size)))
+    parts = []
+    for _, run in groupby(sources + sources[-1:] * padding, lambda source: id(source[0])):
+        batches, rows = zip(*run, strict=True)
+        parts.append(_rows(batches[0], list(rows)))
+    if len(parts) == 1:
+        return parts[0]
+    return [
+        [None if each[0] is None else mx.concatenate(list(each)) for each in zip(*own, strict=True)]
+        for own in zip(*parts, strict=True)
+    ]
+
+
+class _Batch(Arrays):
+    members: int  # The rows after these are padding.
+
+
+def unstack(states: Sequence[RecurrentState], arrays: Arrays) -> None:
+    batch = _Batch(arrays)
+    batch.members = len(states)
+    for row, state in enumerate(states):
+        state._caches, state._place = None, (batch, row)
+
+
+def caches_over(template: Sequence[Any], arrays: Arrays) -> list[Any]:
+    """Cache objects that hold a batch."""
+    caches = [copy.copy(cache) for cache in template]
+    for cache, own in zip(caches, arrays, strict=True):
+        cache.cache = list(own)
+    return caches

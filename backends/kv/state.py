@@ -1,118 +1,108 @@
 """What a model has computed for one sequence, and the few things that can be done with it."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import mlx.core as mx
-
-from mlx_driver.backends.device.ops import Ops
-from mlx_driver.backends.kv import recurrent as cells
-from mlx_driver.backends.kv.lane import Lane
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint, Prefix, Span
-
-SPAN = 256  # The most positions in one span, which bounds the cost of cutting one.
+from mlx_driver.backends.device.host import HostArray
+from mlx_driver.backends.device.layout import BLOCK, Layout
+from mlx_driver.backends.device.storage import first_seen
+from mlx_driver.backends.kv.blocks import BlockTable
+from mlx_driver.backends.kv.recurrent import RecurrentState
 
 
 class Savepoint(NamedTuple):
     length: int
-    checkpoint: Checkpoint
+    recurrent: RecurrentState | None
+
+
+class PagedLayer(NamedTuple):
+    """An attention layer whose keys and values are in KV blocks."""
+
+    layout: Layout
+    table: int  # Which of a state's tables holds them,
+    place: int  # and which of that storage's layers this is.
 
 
 class State:
-    """Lanes can be cut to any recent position. Cells can only go back to a checkpoint."""
+    """Block tables can be cut to any recent position. Recurrent state cannot be cut at all."""
 
-    def __init__(self, ops: Ops, lanes: list[Lane], own_cells: list[Any]) -> None:
-        self._ops = ops
-        self.lanes = lanes
-        self.cells = own_cells
-        self.length = 0
-
-    @property
-    def nbytes(self) -> int:
-        lanes = sum(array.nbytes for lane in self.lanes for array in lane.arrays)
-        return lanes + sum(int(getattr(cell, "nbytes", 0)) for cell in self.cells)
-
-    @property
-    def layers(self) -> int:
-        return len(self.lanes) + len(self.cells)
+    def __init__(
+        self,
+        layers: list[PagedLayer],
+        tables: list[BlockTable],
+        recurrent: RecurrentState | None,
+        length: int = 0,
+    ) -> None:
+        self.layers = layers
+        self.tables = tables
+        self.recurrent = recurrent
+        self.length = length
 
     @property
     def earliest(self) -> int:
-        """The first position that every lane still holds."""
-        return max((lane.start for lane in self.lanes), default=0)
+        """The first position that every layer still holds."""
+        return max((table.start for table in self.tables), default=0)
 
-    def release(self, position: int) -> None:
+    def needs(self, count: int) -> list[int]:
+        """The blocks that `count` more positions take from each table's pool."""
+        return [table.needs(self.length, self.length + count) for table in self.tables]
+
+    def extend(self, count: int) -> None:
+        for table in self.tables:
+            table.extend(self.length, self.length + count)
+        self.length += count
+
+    def slide(self, position: int) -> None:
         """Let sliding windows drop what only positions before `position` attend to."""
-        for lane in self.lanes:
-            lane.kept = position
+        for table in self.tables:
+            if table.pool.window:
+                table.keep(first_seen(position, table.pool.window), self.length)
 
     def savepoint(self) -> Savepoint:
-        return Savepoint(self.length, self._capture())
+        return Savepoint(self.length, self.recurrent and self.recurrent.fork())
 
-    def rewind(self, length: int, savepoint: Savepoint) -> None:
-        """Go back to `length`, or with cells to the savepoint before it."""
+    def rewind(self, length: int, savepoint: Savepoint | None = None) -> None:
+        """Go back to `length`, or with recurrent state to the savepoint before it."""
         if length >= self.length:
             return
-        if self.cells:
-            length = savepoint.length
-            cells.apply(self.cells, savepoint.checkpoint)
+        if self.recurrent:
+            assert savepoint and savepoint.length <= length
+            length, self.recurrent = savepoint
         self.length = length
-        for lane in self.lanes:
-            lane.stop = length
+        for table in self.tables:
+            table.keep(0, length)
 
-    def checkpoint(self) -> Checkpoint:
-        checkpoint = self._capture()
-        mx.eval(checkpoint)
-        return checkpoint
+    def fork(self) -> "State":
+        twin = self.attention_until(self.length)
+        twin.recurrent = self.recurrent and self.recurrent.fork()
+        return twin
 
-    def spans(self, start: int) -> list[Span]:
-        """Copies of the lanes from `start`, which is not before `earliest`, to the end."""
-        spans = []
-        for first in range(start, self.length, SPAN):
-            stop = min(first + SPAN, self.length)
-            arrays = [
-                self._ops.copy(array, first - lane.start, stop - lane.start)
-                for lane in self.lanes
-                for array in lane.arrays
-            ]
-            spans.append(Span(first, stop, arrays))
-        mx.eval([span.arrays for span in spans])
-        return spans
+    def attention_until(self, length: int) -> "State":
+        """The keys and values of the first `length` positions, without recurrent state."""
+        tables = [table.share(table.start, length) for table in self.tables]
+        return State(self.layers, tables, None, length)
 
-    def restore(self, prefix: Prefix, shared: int, whole: bool = False) -> None:
-        """Become `prefix`, whose first `shared` positions this state has already.
+    def read(self, start: int, stop: int) -> list[HostArray]:
+        """Positions [start, stop), none before `earliest`: every layer's parts, in order."""
+        held = [
+            table.pool.storage.read(
+                table.pool.places(table.between(start, stop)), start % BLOCK, stop - start
+            )
+            for table in self.tables
+        ]
+        return [array for layer in self.layers for array in held[layer.table][layer.place]]
 
-        Sliding windows take only what they can still see, unless asked for the `whole`.
-        """
-        self.length = len(prefix.keys)
-        for index, lane in enumerate(self.lanes):
-            count = len(prefix.spans[0].arrays) // len(self.lanes)
-            own = slice(index * count, (index + 1) * count)
-            pieces = (Span(span.start, span.stop, span.arrays[own]) for span in prefix.spans)
-            self._fill(lane, shared, 0 if whole else lane.first_seen(self.length), pieces)
-        if self.cells:
-            cells.apply(self.cells, prefix.checkpoints[self.length])
-
-    def become(self, other: "State", shared: int) -> None:
-        """Become a copy of `other`, whose first `shared` positions this state has already."""
-        self.length = other.length
-        for lane, source in zip(self.lanes, other.lanes, strict=True):
-            self._fill(lane, shared, source.start, [Span(source.start, source.stop, source.arrays)])
-        if self.cells:
-            cells.apply(self.cells, other._capture())
-
-    def _fill(self, lane: Lane, shared: int, first: int, pieces: Iterable[Span]) -> None:
-        """Make `lane` hold positions [first, length), writing only those it lacks."""
-        if lane.start <= first <= shared:
-            lane.stop = shared
-        else:
-            lane.start = lane.stop = first
-        lane.kept = first
-        for piece in pieces:
-            stop = min(piece.stop, self.length)
-            if stop > lane.stop:
-                self._ops.reserve(lane, piece.arrays, self.length - lane.stop)
-                self._ops.write(lane, piece.arrays, lane.stop - piece.start, stop - piece.start)
-
-    def _capture(self) -> Checkpoint:
-        return cells.capture(self.cells, self._ops.array) if self.cells else {}
+    def append(self, arrays: list[HostArray], count: int) -> None:
+        """Add `count` positions in the form that `read` gives."""
+        given: list[list[list[HostArray]]] = [[] for _ in self.tables]
+        each = len(arrays) // max(len(self.layers), 1)
+        for index, layer in enumerate(self.layers):
+            given[layer.table].append(own := arrays[index * each : (index + 1) * each])
+            if not layer.layout.fits(own, count):
+                raise ValueError("its keys and values do not fit this model")
+        if len(arrays) != each * len(self.layers):
+            raise ValueError("its keys and values do not fit this model")
+        start = self.length
+        self.extend(count)
+        for table, layers in zip(self.tables, given, strict=True):
+            places = table.pool.places(table.between(start, self.length))
+            table.pool.storage.write(places, start % BLOCK, layers)

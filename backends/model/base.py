@@ -1,21 +1,23 @@
-"""What the engine needs from a model, whichever library defines it."""
+"""What goes into a forward pass and comes out, and what a model must offer for one."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_driver.backends.engine.job import Media
+from mlx_driver.backends.device.storage import Row
+from mlx_driver.backends.kv.recurrent import RecurrentState
 from mlx_driver.backends.kv.state import State
+from mlx_driver.backends.model.media import Media
 
 
 @dataclass(slots=True)
 class Feed:
-    """Tokens to add to one state. An array of tokens may be the unread result of the last step."""
+    """Tokens to add to one state. A token `~n` stands for draw n of a step in flight."""
 
     state: State
-    tokens: list[int] | mx.array
+    tokens: list[int]
     outputs: int  # How many of the last tokens need logits.
     media: Media | None = None
 
@@ -24,13 +26,61 @@ class Feed:
         return self.media is not None and self.media.runs_alone(self.state.length, self.tokens)
 
 
+class Segment(NamedTuple):
+    """A feed whose blocks have been allocated, in terms that hold on every rank."""
+
+    tokens: list[int]
+    start: int
+    outputs: int
+    rows: list[Row]  # One for each storage.
+    recurrent: RecurrentState | None
+    media: Media | None = None
+
+    @property
+    def holds_image(self) -> bool:
+        return self.media is not None and self.media.runs_alone(self.start, self.tokens)
+
+
+def allocate(feeds: list[Feed], alone: bool = False) -> list[Segment]:
+    """Extend each state by its tokens. With `alone`, no other sequence is in this step."""
+    starts = [feed.state.length for feed in feeds]
+    for feed in feeds:  # All first: growing a pool may move any of its blocks.
+        feed.state.extend(len(feed.tokens))
+    return [
+        Segment(
+            feed.tokens,
+            start,
+            feed.outputs,
+            [table.row(start, feed.state.length, alone) for table in feed.state.tables],
+            feed.state.recurrent,
+            feed.media,
+        )
+        for feed, start in zip(feeds, starts, strict=True)
+    ]
+
+
+@dataclass(slots=True)
+class Logits:
+    """A step's logits as one array of `ops.xp`, which may be unevaluated and end in padding."""
+
+    array: Any  # [rows, vocab size], or None if no feed asked for any.
+    rows: list[range]  # Of each feed.
+
+    def __getitem__(self, feed: int) -> Any:
+        own = self.rows[feed]
+        return self.array[own.start : own.stop] if own else None
+
+
 class Backend(Protocol):
     name: str
     model: nn.Module
-    takes_positions: bool  # Whether it reads them from the feeds, rather than from the caches.
+    takes_positions: bool  # Whether they are among its inputs, rather than read from the caches.
 
     def make_cache(self) -> list[Any]:
         """The model's own empty cache objects, one for each layer."""
 
-    def __call__(self, tokens: mx.array, cache: list[Any], feeds: list[Feed]) -> mx.array:
-        """Logits for `tokens`, which are those of `feeds` in order: a row per feed or per token."""
+    def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
+        """The model's further arguments, for tokens of `shape` whose padding repeats the last."""
+
+    def __call__(self, tokens: mx.array, cache: list[Any], inputs: dict[str, Any]) -> mx.array:
+        """Logits for `tokens`: a row for each segment, or for each token."""

@@ -1,6 +1,6 @@
-"""Runs projections of the same input as one product. A step of one token is bound by launches.
+"""Runs projections of the same input as one product. A decode step is bound by launches.
 
-With more tokens, the parts of the result would be strided, and later kernels would copy them.
+In a prefill, the parts of the result would be large and strided, and later kernels would copy them.
 """
 
 import copy
@@ -10,6 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+
+FEW_TOKENS = 64
 
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -34,7 +36,7 @@ def _member_class(kind: type) -> type:
 
     def call(layer: nn.Module, x: mx.array) -> Any:
         group, index = layer.__dict__["_group"]
-        if x is group.input or (group.enabled and x.size == x.shape[-1]):
+        if x is group.input or (group.enabled and x.size <= FEW_TOKENS * x.shape[-1]):
             return group.take(index, x)
         return alone(layer, x)
 

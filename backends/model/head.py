@@ -12,13 +12,13 @@ from mlx_driver.backends.device.ops import Ops
 class Head:
     """While `wanted` is set, the next projection takes only those tokens, and clears it."""
 
-    def __init__(self, model: nn.Module, width: int, ops: Ops) -> None:
+    def __init__(self, model: nn.Module, vocab_size: int, ops: Ops) -> None:
         self.wanted: Sequence[int] | None = None
         self._ops = ops
         for path, module in model.named_modules():
             weight = module.get("weight")
             inside_a_layer = any(part.isdigit() for part in path.split("."))
-            if weight is None or inside_a_layer or weight.ndim != 2 or weight.shape[0] != width:
+            if weight is None or inside_a_layer or weight.ndim != 2 or len(weight) != vocab_size:
                 continue
             self._intercept(module, "as_linear" if hasattr(module, "as_linear") else "__call__")
 

@@ -71,7 +71,7 @@ def check_tensors(subject: str, expected: Shapes, found: Shapes) -> None:
             raise load_error(f"{subject}: tensor {name} has shape {found[name]}, not {shape}")
 
 
-def check_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int = 0) -> None:
+def check_model(checkpoint: Checkpoint, settings: Settings) -> None:
     """The refusals that need no weights."""
     config = checkpoint.config
     quantization = config.get("quantization_config")
@@ -219,7 +219,6 @@ def load_text_model(
     checkpoint: Checkpoint,
     settings: Settings,
     *,
-    tokenizer_size: int = 0,
     prepare: Prepare | None = None,
 ) -> nn.Module:
     """`prepare` sees the model before any weight has been read."""

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_driver.backends.device.libraries import lm_module
-from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.base import Segment
 
 
 class TextBackend:
@@ -19,6 +19,9 @@ class TextBackend:
     def make_cache(self) -> list[Any]:
         return list(lm_module("models.cache").make_prompt_cache(self.model))
 
-    def __call__(self, tokens: mx.array, cache: list[Any], feeds: list[Feed]) -> mx.array:
+    def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
+        return {}
+
+    def __call__(self, tokens: mx.array, cache: list[Any], inputs: dict[str, Any]) -> mx.array:
         logits: mx.array = self.model(tokens, cache=cache)
         return logits

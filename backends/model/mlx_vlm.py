@@ -14,23 +14,23 @@ from mlx_vlm.models.cache import make_prompt_cache
 from numpy.typing import NDArray
 
 from mlx_driver.backends.device.libraries import with_globals
-from mlx_driver.backends.model.base import Feed
+from mlx_driver.backends.model.base import Segment
 from mlx_driver.backends.model.loading import check_model, finish_loading
 from mlx_driver.backends.model.vision.media import Images, Inputs, Piece
 from mlx_driver.backends.model.vision.memo import Memo
 from mlx_driver.utils.hub.checkpoint import Checkpoint
-from mlx_driver.utils.hub.model_files import failing_as
+from mlx_driver.utils.hub.model_files import failing_as, without_boms
 from mlx_driver.utils.settings import Settings
 
 EMBEDDING_BYTES = 128 << 20
 
 
-def load_vision_model(checkpoint: Checkpoint, settings: Settings, tokenizer_size: int) -> nn.Module:
-    check_model(checkpoint, settings, tokenizer_size)
+def load_vision_model(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
+    check_model(checkpoint, settings)
     files = SimpleNamespace(glob=lambda pattern: list(map(str, checkpoint.weight_files)))
-    with failing_as(f"cannot load {checkpoint.folder}"):
+    with failing_as(f"cannot load {checkpoint.folder}"), without_boms(checkpoint.folder) as folder:
         model: nn.Module = with_globals(vlm.load_model, glob=files)(
-            checkpoint.folder, lazy=True, trust_remote_code=settings.trust_remote_code
+            folder, lazy=True, trust_remote_code=settings.trust_remote_code
         )
     finish_loading(model, checkpoint, settings)
     return model
@@ -55,17 +55,21 @@ class VisionBackend:
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._language))
 
-    def __call__(self, tokens: mx.array, cache: list[Any], feeds: list[Feed]) -> mx.array:
-        options: dict[str, Any] = {}
-        media, start = feeds[0].media, feeds[0].state.length
+    def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
+        inputs: dict[str, Any] = {}
+        media, start = segments[0].media, segments[0].start
         if isinstance(media, Images) and (found := media.piece_at(start)):
-            options = self._embeddings(found[1], start - found[0], tokens.shape[1])
+            inputs = self._embeddings(found[1], start - found[0], shape[1])
         if self._is_told_of_images:
-            options["has_image_tokens"] = bool(options)
+            inputs["has_image_tokens"] = bool(inputs)
         if self.takes_positions:
-            positions = np.concatenate([self._positions(feed) for feed in feeds], axis=1)
-            options["position_ids"] = mx.array(positions.reshape(3, *tokens.shape))
-        logits: mx.array = self._language(tokens, cache=cache, **options).logits
+            positions = np.concatenate([self._positions(each) for each in segments], axis=1)
+            padding = (0, 0), (0, shape[0] * shape[1] - positions.shape[1])
+            inputs["position_ids"] = mx.array(np.pad(positions, padding, "edge").reshape(3, *shape))
+        return inputs
+
+    def __call__(self, tokens: mx.array, cache: list[Any], inputs: dict[str, Any]) -> mx.array:
+        logits: mx.array = self._language(tokens, cache=cache, **inputs).logits
         return logits
 
     def _embeddings(self, piece: Piece, start: int, count: int) -> dict[str, Any]:
@@ -92,13 +96,13 @@ class VisionBackend:
         mx.eval(whole)
         return whole
 
-    def _positions(self, feed: Feed) -> NDArray[np.int32]:
+    def _positions(self, segment: Segment) -> NDArray[np.int32]:
         """[time, height, width] of each token. Text counts on from the image before it."""
-        at = np.arange(feed.state.length, feed.state.length + len(feed.tokens), dtype=np.int32)
-        if not isinstance(feed.media, Images):
+        at = np.arange(segment.start, segment.start + len(segment.tokens), dtype=np.int32)
+        if not isinstance(segment.media, Images):
             return np.tile(at, (3, 1))
-        if (layout := self._layouts.get(feed.media)) is None:
-            layout = self._layouts[feed.media] = self._layout(feed.media)
+        if (layout := self._layouts.get(segment.media)) is None:
+            layout = self._layouts[segment.media] = self._layout(segment.media)
         known = np.minimum(at, layout.shape[1] - 1)
         positions: NDArray[np.int32] = layout[:, known] + (at - known)
         return positions

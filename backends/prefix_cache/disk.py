@@ -2,21 +2,36 @@
 
 A span's file is named by a hash of the fingerprint and of all keys up to and including its first.
 So a prompt leads from one file to the next without an index, and one that departs from the middle
-of a file adds a branch without rewriting it. A checkpoint's file is named by all keys before it.
+of a file adds a branch without rewriting it. A snapshot's file is named by all keys before it.
+
+Files that other code wrote for the same model, such as an earlier version, continue the same tree.
 """
 
 import hashlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from mlx_driver.backends.prefix_cache import blocks, format
+from mlx_driver.backends.prefix_cache import format
 from mlx_driver.backends.prefix_cache.folder import Folder, after_eviction, on_disk
-from mlx_driver.backends.prefix_cache.format import Content, Header, Kind, Reader, Unusable
-from mlx_driver.backends.prefix_cache.prefix import Checkpoint, Keys, Prefix, Span, common_length
+from mlx_driver.backends.prefix_cache.format import Buffer, Content, Header, Kind, Reader, Unusable
+from mlx_driver.backends.prefix_cache.prefix import (
+    SPAN,
+    Computed,
+    Identity,
+    Keys,
+    Stored,
+    StoredSpan,
+    Tensors,
+    common_length,
+    model_of,
+)
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.files import reason
@@ -30,7 +45,7 @@ class _Paths:
     """Where the files for prefixes of `keys` belong. Any one costs at most a stride of hashing."""
 
     def __init__(self, folder: Path, fingerprint: str, keys: Keys) -> None:
-        self.keys = keys
+        self.keys, self.fingerprint = keys, fingerprint
         self._folder = folder
         self._bytes = keys.astype("<i8")
         self._strides = [hashlib.sha256(fingerprint.encode() + b"\0")]
@@ -50,6 +65,7 @@ class _Link(NamedTuple):
     """A file on a prompt's way, and the positions that match."""
 
     path: Path
+    fingerprint: str
     start: int
     stop: int
 
@@ -86,71 +102,97 @@ class _Damage:
             with suppress(OSError):
                 path.unlink()
 
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[Reader]:
+        try:
+            with _open(path) as reader:
+                yield reader
+        except (OSError, ValueError) as error:
+            self.add(path, error)
+            raise
+
 
 class DiskTier:
-    def __init__(
-        self,
-        folder: Path,
-        limit: int,
-        fingerprint: Callable[[], str],
-        writer: Writer,
-        resumes_anywhere: bool,
-    ) -> None:
+    """The engine's thread calls `store`. Lookups and writes run on other threads."""
+
+    def __init__(self, folder: Path, limit: int, model_name: str, writer: Writer) -> None:
         self._folder = Folder(folder)
         self._limit = limit
-        self._fingerprint = fingerprint
+        self._model_name = model_name
         self._writer = writer
-        self._resumes_anywhere = resumes_anywhere
         self._failure = ""
+        self._fingerprints: list[str] = []  # This process's, and then other code's.
+        self._listing = threading.Lock()
         try:
             self._folder.create()
         except OSError as error:
             raise DriverError(f"--cache-dir {folder}: {reason(error)}", "io_error") from error
         if self._folder.usage().nbytes > limit:
-            self._in_background(lambda: self._folder.prune(limit), 0)
+            self._in_background(lambda: self._folder.prune(limit))
 
     def stats(self) -> TierStats:
         with suppress(OSError):
             return TierStats(*self._folder.usage(), self._limit)
         return TierStats(0, 0, self._limit)
 
-    def find(self, keys: Keys, have: int) -> Prefix | None:
-        """The longest prefix of `keys` that resumes past `have`, with spans from `have` on."""
-        if len(keys) <= have:
-            return None
-        paths, damage = self._paths(keys), _Damage()
-        links = list(self._walk(paths, damage))
-        length, saved = self._resume(paths, have, links[-1].stop if links else 0, damage)
-        spans: list[Span] = []
-        intact = length
-        for link in links:
-            start, stop = max(link.start, have), min(link.stop, length)
-            if start < stop:
-                try:
-                    with _open(link.path) as reader:
-                        # Another driver may have evicted and rewritten the file since the walk.
-                        if link.start + common_length(reader.keys, keys[link.start :]) < stop:
-                            raise FileNotFoundError
-                        spans += blocks.read_spans(reader, start, stop)
-                except (OSError, ValueError) as error:
-                    damage.add(link.path, error)
-                    intact = min(intact, start)
-        if intact < length:
-            length, saved = self._resume(paths, have, intact, damage)
+    def find(self, keys: Keys, have: int, identity: Identity) -> Stored | None:
+        paths, damage, buffer = self._paths(keys, identity), _Damage(), Buffer()
+        links = list(_walk(paths, damage))
+        length = links[-1].stop if links else 0
+        saved: list[_Link] = []
+        if not identity.resumes_anywhere:
+            found = _snapshots(paths, have, length)
+            saved = list(islice(found, 1))
+            length = saved[0].stop if saved else 0
         if length <= have:
             return None
-        return Prefix(keys[:length], [span for span in spans if span.start < length], saved)
+        links = [link for link in links if link.stop > have and link.start < length]
+        others = frozenset(link.fingerprint for link in links + saved) - {paths[0].fingerprint}
+        if others and saved:
+            saved += islice(found, 1)
 
-    def store(self, prefix: Prefix) -> None:
-        """Write what the folder lacks of `prefix`, and mark the rest as used. Returns at once."""
-        own = Prefix(prefix.keys.copy(), list(prefix.spans), dict(prefix.checkpoints))
-        own.hand_over()
-        self._in_background(lambda: self._save(own), own.nbytes)
+        def span(link: _Link, start: int, stop: int) -> Tensors:
+            with damage.reading(link.path) as reader:
+                # Another driver may have evicted and rewritten the file since the walk.
+                if link.start + common_length(reader.keys, keys[link.start :]) < stop:
+                    raise FileNotFoundError
+                return reader.read_span(reader.header.blocks[0], start, stop, buffer)
 
-    def _paths(self, keys: Keys) -> _Paths:
-        return _Paths(self._folder.path, self._fingerprint(), keys)
+        def snapshot(link: _Link) -> Tensors:
+            with damage.reading(link.path) as reader:
+                _mark_used(link.path, link.stop, time.time_ns())
+                return reader.read(reader.header.blocks[0], buffer)
 
-    def _in_background(self, change: Callable[[], object], nbytes: int) -> None:
+        bounds = [(link, max(link.start, have), min(link.stop, length)) for link in links]
+        spans = [StoredSpan(*each[1:], partial(span, *each)) for each in bounds]
+        return Stored(length, spans, {link.stop: partial(snapshot, link) for link in saved}, others)
+
+    def reject(self, stored: Stored, reason: str) -> None:
+        note(f"not using the caches that other code left in {self._folder.path}: {reason}")
+        self._fingerprints = [each for each in self._fingerprints if each not in stored.others]
+
+    def store(self, computed: Computed) -> None:
+        """Write what the folder lacks of `computed`, and mark the rest as used. Returns at once."""
+        self._in_background(lambda: self._save(computed))
+
+    def _paths(self, keys: Keys, identity: Identity) -> list[_Paths]:
+        with self._listing:
+            if not self._fingerprints:
+                own = identity.fingerprint()
+                record = self._folder.record_of(own)
+                listed = record.fingerprints if record else self._survey(own)
+                self._fingerprints = list(dict.fromkeys([own, *listed]))
+        return [_Paths(self._folder.path, each, keys) for each in self._fingerprints]
+
+    def _survey(self, own: str) -> list[str]:
+        """The fingerprints of this model in a folder that has no record of it."""
+        found = []
+        for entry in reversed(self._folder.entries()):
+            with suppress(OSError, ValueError), Reader(entry.path) as reader:
+                found.append(reader.header.fingerprint)
+        return [each for each in dict.fromkeys(found) if model_of(each) == model_of(own)]
+
+    def _in_background(self, change: Callable[[], object]) -> None:
         def run() -> None:
             try:
                 change()
@@ -160,61 +202,31 @@ class DiskTier:
                     self._failure = failure
                     note(f"cannot write to {self._folder.path}: {failure}")
 
-        self._writer.submit(run, nbytes, optional=True)
+        self._writer.submit(run, optional=True)
 
-    def _walk(self, paths: _Paths, damage: _Damage, start: int = 0) -> Iterator[_Link]:
-        while start < len(paths.keys):
-            path = paths.of("span", start)
-            try:
-                with _open(path) as reader:
-                    stop = start + common_length(reader.keys, paths.keys[start:])
-                if stop == start:
-                    raise Unusable("it holds other tokens than its name says")
-            except (OSError, ValueError) as error:
-                damage.add(path, error)
-                return
-            yield _Link(path, start, stop)
-            start = stop
-
-    def _resume(
-        self, paths: _Paths, have: int, length: int, damage: _Damage
-    ) -> tuple[int, dict[int, Checkpoint]]:
-        """The last position in (have, length] where the model can go on, and its checkpoint."""
-        if self._resumes_anywhere:
-            return length, {}
-        # Each position tried in vain is a token about to be computed, which costs far more.
-        for position in range(length, have, -1):
-            path = paths.of("checkpoint", position)
-            try:
-                with _open(path) as reader:
-                    checkpoint = blocks.read_checkpoint(reader, reader.header.blocks[0])
-            except (OSError, ValueError) as error:
-                damage.add(path, error)
-            else:
-                _mark_used(path, position, time.time_ns())
-                return position, {position: checkpoint}
-        return 0, {}
-
-    def _save(self, prefix: Prefix) -> None:
-        paths, damage, now = self._paths(prefix.keys), _Damage(), time.time_ns()
-        saved = {} if self._resumes_anywhere else prefix.checkpoints
+    def _save(self, computed: Computed) -> None:
+        keys, damage, now = computed.keys, _Damage(), time.time_ns()
+        own, *_ = paths = self._paths(keys, computed.identity)
+        record = self._folder.record_of(own.fingerprint)
+        if not (record and own.fingerprint in record.fingerprints):
+            self._folder.register(self._model_name, self._fingerprints)
         # Past what eviction leaves of the limit, a prompt would only push out its own start.
         room, length = after_eviction(self._limit), 0
-        while length < len(prefix.keys):
-            link = next(self._walk(paths, damage, length), None)
+        while length < len(keys):
+            link = next(_walk(paths, damage, length), None)
+            if link is None and length >= computed.earliest:
+                stop = min(length + SPAN, len(keys))
+                self._add(own, Content("span", length, stop, computed.span(length, stop)), room)
+                link = next(_walk(paths, damage, length), None)
             if link is None:
-                content = next(blocks.span_contents(prefix.spans, length, len(prefix.keys)), None)
-                if content and content.start == length:
-                    self._add(paths, content, room)
-                if (link := next(self._walk(paths, damage, length), None)) is None:
-                    break
+                break
             room -= _mark_used(link.path, link.start, now)
             length = link.stop
-            for position in sorted(at for at in saved if link.start < at <= link.stop):
-                path = paths.of("checkpoint", position)
+            for at in sorted(at for at in computed.snapshots if link.start < at <= link.stop):
+                path = own.of("checkpoint", at)
                 if not path.exists():
-                    self._add(paths, blocks.checkpoint_content(position, saved[position]), room)
-                room -= _mark_used(path, position, now)
+                    self._add(own, Content("checkpoint", at, at, computed.snapshot(at)), room)
+                room -= _mark_used(path, at, now)
 
     def _add(self, paths: _Paths, content: Content, room: int) -> None:
         path = paths.of(content.kind, content.start)
@@ -222,4 +234,33 @@ class DiskTier:
         size = on_disk(format.size_bound(keys, content))
         if size <= room:
             with suppress(FileExistsError), self._folder.adding(path, size, self._limit) as file:
-                format.write(file, self._fingerprint(), path.name, keys, [content])
+                format.write(file, paths.fingerprint, path.name, keys, [content])
+
+
+def _link(paths: _Paths, damage: _Damage, start: int) -> _Link | None:
+    path = paths.of("span", start)
+    with suppress(OSError, ValueError), damage.reading(path) as reader:
+        if count := common_length(reader.keys, paths.keys[start:]):
+            return _Link(path, paths.fingerprint, start, start + count)
+        raise Unusable("it holds other tokens than its name says")
+    return None
+
+
+def _walk(paths: list[_Paths], damage: _Damage, start: int = 0) -> Iterator[_Link]:
+    while start < len(paths[0].keys):
+        if not (link := next(filter(None, (_link(each, damage, start) for each in paths)), None)):
+            return
+        yield link
+        start = link.stop
+
+
+def _snapshots(paths: list[_Paths], have: int, length: int) -> Iterator[_Link]:
+    """Those in (have, length], the last first.
+
+    Each position tried in vain is a token about to be computed, which costs far more.
+    """
+    for position in range(length, have, -1):
+        for each in paths:
+            if (path := each.of("checkpoint", position)).exists():
+                yield _Link(path, each.fingerprint, position, position)
+                break

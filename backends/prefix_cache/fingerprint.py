@@ -87,8 +87,3 @@ def fingerprint(checkpoint: Checkpoint, settings: Settings, extra: str) -> str:
     model = _digest(names, hashes, checkpoint.config, settings.dtype, settings.kv_bits)
     versions = (VERSION, vars(mx)["__version__"], lm_module("_version").__version__)
     return f"{model}-{_digest(versions, mx.default_device().type.name, extra)}"
-
-
-def same_model(a: str, b: str) -> bool:
-    """Whether two fingerprints differ at most in the code."""
-    return a.partition("-")[0] == b.partition("-")[0]

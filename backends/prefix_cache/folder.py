@@ -15,19 +15,31 @@ from io import BufferedWriter
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
+from mlx_driver.backends.prefix_cache.prefix import model_of
 from mlx_driver.utils.files import open_regular, remove_abandoned_drafts, replacing, try_lock
 
 LOCK_SECONDS = 5.0
+MAX_FINGERPRINTS = 4
 
 _OURS = re.compile(r"[0-9a-f]{40}\.(span|checkpoint)")
 _LEDGER = struct.Struct("<qqq")
 _DISK_BLOCK = 4096
+_RECORD_BYTES = 1 << 16
 
 
 class Entry(NamedTuple):
     used_ns: int
     path: Path
     nbytes: int
+
+
+class ModelRecord(msgspec.Struct):
+    """What a model is called, and the fingerprints that its files may have, the latest first."""
+
+    name: str
+    fingerprints: list[str]
 
 
 class Usage(NamedTuple):
@@ -52,6 +64,7 @@ class Folder:
     def __init__(self, cache_dir: Path) -> None:
         self.path = cache_dir.expanduser().absolute() / "mlx-driver-prompts"
         self._ledger = self.path / "ledger"
+        self._stuck = False  # The last try for the lock timed out.
 
     def create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -66,6 +79,26 @@ class Folder:
                     if stat.S_ISREG(status.st_mode):
                         entries.append(Entry(status.st_mtime_ns, path, on_disk(status.st_size)))
         return sorted(entries, key=lambda entry: entry.used_ns)
+
+    def model_name(self, fingerprint: str) -> str | None:
+        record = self.record_of(fingerprint)
+        return record.name if record else None
+
+    def record_of(self, fingerprint: str) -> "ModelRecord | None":
+        with suppress(OSError, ValueError), open_regular(self._record_path(fingerprint)) as file:
+            return msgspec.json.decode(file.read(_RECORD_BYTES), type=ModelRecord)
+        return None
+
+    def register(self, name: str, fingerprints: list[str]) -> None:
+        """Add fingerprints of one model to its record."""
+        with self._locked():
+            known = self.record_of(fingerprints[0])
+            merged = dict.fromkeys([*fingerprints, *(known.fingerprints if known else ())])
+            with replacing(self._record_path(fingerprints[0])) as file:
+                file.write(msgspec.json.encode(ModelRecord(name, list(merged)[:MAX_FINGERPRINTS])))
+
+    def _record_path(self, fingerprint: str) -> Path:
+        return self.path / f"{model_of(fingerprint)}.model"
 
     def usage(self) -> Usage:
         return self._recorded() or _total(self.entries())
@@ -89,6 +122,8 @@ class Folder:
         """Delete what was last used before `before_ns`, and the oldest files past `limit`."""
         with self._locked() as ledger:
             usage = self._evict(limit, before_ns)
+            for path in () if usage.entries else self.path.glob("[0-9a-f]" * 32 + ".model"):
+                path.unlink(missing_ok=True)
             self._record(ledger, usage)
         return usage
 
@@ -108,12 +143,15 @@ class Folder:
         self.create()
         ledger = os.open(self._ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            # A driver that was suspended while writing must not hold up the others for ever.
-            deadline = time.monotonic() + LOCK_SECONDS
+            # A driver that was suspended while writing must not hold up the others for ever,
+            # nor for this long at each write.
+            deadline = time.monotonic() + (0 if self._stuck else LOCK_SECONDS)
             while not try_lock(ledger):
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
+                    self._stuck = True
                     raise TimeoutError("another process keeps the folder locked")
                 time.sleep(0.002)
+            self._stuck = False
             yield ledger
         finally:
             os.close(ledger)

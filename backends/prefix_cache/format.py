@@ -6,13 +6,15 @@ import struct
 from collections.abc import Callable, Iterable
 from io import BufferedWriter
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Literal, NamedTuple, Self
 
 import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from mlx_driver.backends.device.host import HostArray
+from mlx_driver.backends.prefix_cache.prefix import Tensors
 from mlx_driver.utils.files import open_regular
 
 MAGIC = b"\x89MLXKV\r\n"
@@ -21,7 +23,6 @@ VERSION = 1
 Bytes = NDArray[np.uint8]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Kind = Literal["span", "checkpoint"]
-T = TypeVar("T")
 
 # Magic, version, and the header's offset, length and checksum.
 _PREAMBLE = struct.Struct("<8sQQQQ")
@@ -44,7 +45,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Block(msgspec.Struct):
-    """Tensors under one checksum: a span of positions, or a checkpoint at `start == stop`."""
+    """Tensors under one checksum: a span of positions, or a snapshot at `start == stop`."""
 
     kind: Kind
     start: Count
@@ -67,7 +68,25 @@ class Content(NamedTuple):
     kind: Kind
     start: int
     stop: int
-    tensors: list[tuple[Tensor, Bytes]]
+    arrays: Tensors
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [
+            Tensor(name, x.dtype, x.data.itemsize, x.data.shape) for name, x in self.arrays.items()
+        ]
+
+
+class Buffer:
+    """Memory to read into. Touching fresh memory costs more than reading and hashing a file."""
+
+    def __init__(self) -> None:
+        self._memory: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if len(self._memory) < size:
+            self._memory = np.empty(size, np.uint8)
+        return self._memory[:size]
 
 
 def write(
@@ -79,13 +98,12 @@ def write(
 ) -> None:
     file.write(bytes(_PREAMBLE.size))
     blocks = []
-    for kind, start, stop, tensors in contents:
+    for content in contents:
         offset, checksum = file.tell(), xxhash.xxh3_64()
-        for _, data in tensors:
-            checksum.update(data.data)
-            file.write(data.data)
-        layout = [tensor for tensor, _ in tensors]
-        blocks.append(Block(kind, start, stop, offset, checksum.hexdigest(), layout))
+        for array in content.arrays.values():
+            checksum.update(data := array.data.ravel().data)
+            file.write(data)
+        blocks.append(Block(*content[:3], offset, checksum.hexdigest(), content.tensors))
     offset, header = file.tell(), msgspec.json.encode(Header(fingerprint, address, keys, blocks))
     file.write(header)
     file.seek(0)
@@ -96,8 +114,8 @@ def write(
 
 def size_bound(keys: list[int], content: Content) -> int:
     """No less than the size of a file with this one block."""
-    listed = len(msgspec.json.encode([keys, [tensor for tensor, _ in content.tensors]]))
-    return _FIXED_BYTES + listed + sum(len(data) for _, data in content.tensors)
+    listed = len(msgspec.json.encode([keys, content.tensors]))
+    return _FIXED_BYTES + listed + sum(tensor.nbytes for tensor in content.tensors)
 
 
 def has_magic(path: Path) -> bool:
@@ -125,30 +143,36 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._file.close()
 
     def blocks(self, kind: Kind) -> list[Block]:
         return [block for block in self.header.blocks if block.kind == kind]
 
-    def read(self, block: Block, keep: Callable[[Tensor, Bytes], T]) -> dict[str, T]:
-        """What `keep` makes of each tensor, by name. It must copy: the buffer is used again."""
-        # Touching fresh memory costs several times as much as reading and hashing into it.
-        buffer = np.empty(max((tensor.nbytes for tensor in block.tensors), default=0), np.uint8)
-        checksum, kept = xxhash.xxh3_64(), {}
+    def read(self, block: Block, buffer: Buffer | None = None) -> Tensors:
+        """The block's tensors by name. They lie in `buffer`, until its next use."""
+        size = sum(tensor.nbytes for tensor in block.tensors)
+        if block.offset + size > os.fstat(self._file.fileno()).st_size:
+            raise Unusable("it is truncated")
+        data = (buffer or Buffer()).take(size)
         self._file.seek(block.offset)
-        for tensor in block.tensors:
-            data = buffer[: tensor.nbytes]
-            if self._file.readinto(data.data) != len(data):
-                raise Unusable("it is truncated")
-            checksum.update(data.data)
-            kept[tensor.name] = keep(tensor, data)
-        if checksum.hexdigest() != block.checksum:
+        self._file.readinto(data.data)
+        if xxhash.xxh3_64_hexdigest(data.data) != block.checksum:
             raise Unusable("its data is damaged")
-        return kept
+        arrays, done = {}, 0
+        for tensor in block.tensors:
+            own = np.frombuffer(data[done : done + tensor.nbytes].data, f"u{tensor.itemsize}")
+            arrays[tensor.name] = HostArray(tensor.dtype, own.reshape(tensor.shape))
+            done += tensor.nbytes
+        return arrays
 
-    def content(self, block: Block) -> Content:
-        tensors = self.read(block, lambda tensor, data: (tensor, data.copy()))
-        return Content(block.kind, block.start, block.stop, list(tensors.values()))
+    def read_span(self, block: Block, start: int, stop: int, buffer: Buffer) -> Tensors:
+        """Positions [start, stop) of a span."""
+        own = slice(start - block.start, stop - block.start)
+        arrays = self.read(block, buffer)
+        return {name: HostArray(x.dtype, x.data[:, :, own]) for name, x in arrays.items()}
 
     def _read_header(self) -> Header:
         preamble = self._file.read(_PREAMBLE.size)

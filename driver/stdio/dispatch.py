@@ -6,6 +6,7 @@ from typing import Any
 
 from mlx_driver.handlers.routes import handle
 from mlx_driver.handlers.session import Session
+from mlx_driver.stdio import plain
 from mlx_driver.stdio.framing import Frame
 from mlx_driver.stdio.outbox import FLOOD, Channel, Outbox
 from mlx_driver.utils import log
@@ -60,6 +61,7 @@ class Dispatcher:
         except DriverError as error:
             outbox.open(request_id, tagged).send(error_event(error))
         else:
+            self._session.inbox.expect(1)
             self._queues[tagged].put((value, outbox.open(request_id, tagged, streams, size)))
 
     def _work(self, queue: SimpleQueue[tuple[Any, Channel]]) -> None:
@@ -67,7 +69,7 @@ class Dispatcher:
             self._serve(*queue.get())
 
     def _serve(self, value: Any, channel: Channel) -> None:
-        outbox = self._outbox
+        outbox, in_turn = self._outbox, False
         outbox.wait(lambda: not channel.blocked())
         try:
             request = decoding.decode(value)
@@ -75,8 +77,11 @@ class Dispatcher:
             in_turn = not channel.tagged and isinstance(request, CachePrefill | Stats)
             if in_turn:
                 outbox.wait(lambda: outbox.is_next(channel))
+            if not channel.tagged:
+                request, channel.uncounted = plain.with_defaults(request), plain.uncounted(request)
             handle(self._session, request, channel)
-            if in_turn:
-                outbox.wait(lambda: channel.ended)
         except Exception as error:
             channel.send(error_event(error))
+        self._session.inbox.expect(-1)
+        if in_turn:
+            outbox.wait(lambda: channel.ended)

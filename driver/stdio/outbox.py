@@ -23,11 +23,14 @@ class Channel:
         self.tagged = tagged
         self.streams = streams
         self.size = size
+        self.uncounted = 0  # Prompt tokens that the host adds back.
         self.cancelled = False
         self.ended = False
         self.parked = bytearray()  # Plain bytes that wait for earlier replies.
 
     def send(self, event: Event) -> None:
+        if self.uncounted and isinstance(event, Finished):
+            event.prompt_tokens = max(event.prompt_tokens - self.uncounted, 0)
         data = encoding.tagged(self.id, event) if self.tagged else encoding.plain(event)
         self._outbox.put(self, data, last=isinstance(event, Finished | Result | Error))
 

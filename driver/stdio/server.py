@@ -83,8 +83,9 @@ class Server:
     def _read(self) -> None:
         dispatcher, framer = Dispatcher(self._session, self._outbox), Framer()
         while (data := self._stdio.read()) and not self._leaving:
-            for frame in framer.feed(data):
-                dispatcher.accept(frame)
+            with self._session.inbox.expecting():  # What was sent together may start together.
+                for frame in framer.feed(data):
+                    dispatcher.accept(frame)
         for frame in framer.close():
             dispatcher.accept(frame)
         self._outbox.wait(lambda: not self._outbox.open_requests)

@@ -23,8 +23,8 @@ class TokenizeResult(Struct):
     error: str | None = None
 
 
-class CachePrefillResult(Struct, omit_defaults=True):
-    cache_path: str
+class CachePrefillResult(Struct, omit_defaults=True, kw_only=True):
+    cache_path: str | None = None
     token_count: int
     cached_tokens: int
     prefix_offsets: list[int] | None = None
@@ -59,6 +59,15 @@ class QueueStats(Struct):
     waiting: int
 
 
+class EngineStats(Struct):
+    """`failed` are the shortcuts that did not pass their probe. Some are probed on first use."""
+
+    device: str
+    attention: str
+    shortcuts: list[str]
+    failed: list[str]
+
+
 class StatsResult(Struct):
     """`computed_tokens` counts every token that has gone through the model."""
 
@@ -67,3 +76,4 @@ class StatsResult(Struct):
     queue: QueueStats
     steps: int
     computed_tokens: int
+    engine: EngineStats

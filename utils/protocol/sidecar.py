@@ -40,11 +40,24 @@ def sidecar_path(path: Path) -> Path:
 
 def read_sidecar(path: Path) -> Sidecar | None:
     """The sidecar of the cache file at `path`, if it has a readable one."""
+    return _read(sidecar_path(path), Sidecar)
+
+
+def _read(path: Path, kind: type[Sidecar]) -> Sidecar | None:
     try:
-        with open_regular(sidecar_path(path)) as file:
-            return msgspec.json.decode(file.read(LIMITS.request_bytes), type=Sidecar)
+        with open_regular(path) as file:
+            return msgspec.json.decode(file.read(LIMITS.request_bytes), type=kind)
     except (OSError, ValueError, RecursionError):
         return None
+
+
+class _Exact(Sidecar, forbid_unknown_fields=True):
+    pass
+
+
+def is_sidecar(path: Path) -> bool:
+    """Whether the file holds a sidecar's fields and no others, so it may be replaced."""
+    return _read(path, _Exact) is not None
 
 
 def token_count(path: str) -> int:

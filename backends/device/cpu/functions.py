@@ -150,12 +150,12 @@ def scaled_dot_product_attention(
         return None
     needs_values("attention that the model does by itself")
     plain = Format("float32", 32)
-    over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0)
+    over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0, False)
     q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
     y = empty((batch, width, heads, dim))
     for row in range(batch):
         q_at, k_at, v_at, y_at = (x.pointer + row * x.host.strides[0] for x in (q, k, v, y))
-        stored = k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
+        stored = 0, k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
         queries = q_at, *q.host.strides[1:3]
         pool.run(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
     return y.transpose(0, 2, 1, 3)

@@ -14,7 +14,7 @@ import mmap
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import mlx.core as mx
@@ -22,14 +22,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_driver.backends.device.cpu.kernels import pool
-from mlx_driver.backends.kv.lane import Lane
+from mlx_driver.backends.device.storage import Access
 
 # The size of the recorded pass. They are primes, so an axis shows which of the two it counts.
 # Larger passes gain little, and their memory would stay taken.
 TOKENS, LOGITS = 509, 67
 
-# Makes the commands that depend on where sequences keep their keys, given lanes and widths.
-Plan = Callable[[Sequence[Lane], Sequence[int]], bytes]
+# Makes the commands that depend on where sequences keep their keys, given a pass's access.
+Plan = Callable[[Any], bytes]
 
 
 class Unrecordable(Exception):
@@ -112,7 +112,7 @@ class Recording:
     def __init__(self, arena: Arena, wanted: Integers) -> None:
         self.arena = arena
         self.wanted = wanted  # The tokens whose logits are read.
-        self.steps: list[Operation | tuple[Plan, Lane]] = []
+        self.steps: list[Operation | tuple[Plan, Access]] = []
         self.constants: list[Any] = []  # Owners of the other memory that the commands read.
 
 
@@ -136,11 +136,11 @@ def launch(commands: pool.Commands, axes: tuple[int, ...], *owners: Any) -> None
     recording.constants += owners
 
 
-def launch_on(lanes: Sequence[Lane], widths: Sequence[int], plan: Plan) -> None:
+def launch_on(access: Access, plan: Plan) -> None:
     if (recording := active.recording) is None:
-        pool.run(plan(lanes, widths))
+        pool.run(plan(access))
     else:
-        recording.steps.append((plan, lanes[0]))
+        recording.steps.append((plan, access))
 
 
 def needs_values(what: str) -> None:

@@ -32,7 +32,7 @@ def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
 
 
 class Program:
-    """Runs of operations, each but the last followed by one that uses the sequences' lanes."""
+    """Runs of operations, each but the last followed by one that uses the sequences' blocks."""
 
     def __init__(self, arena: Arena, work: Pass, model: Model) -> None:
         self._tokens = Integers(TOKENS, 1)
@@ -40,18 +40,17 @@ class Program:
         self._wanted = Integers(LOGITS)
         recording = active.recording = Recording(arena, self._wanted)
         try:
-            self._logits = model(self._tokens, self._before, self._after, [TOKENS], [0] * LOGITS)
+            self._logits = model(self._tokens, self._before, self._after, [0] * LOGITS)
         finally:
             active.recording = None
         self._constants = recording.constants
-        layers = {id(lanes[0]): index for index, lanes in enumerate(work.lanes)}
         self._plans: list[tuple[Plan, int]] = []
         runs: list[list[Operation]] = [[]]
         for step in recording.steps:
             if isinstance(step, Operation):
                 runs[-1].append(step)
             else:
-                self._plans.append((step[0], layers[id(step[1])]))
+                self._plans.append((step[0], work.accesses.index(step[1])))
                 runs.append([])
         self._last = runs.pop()
         self._sized = lru_cache(KEPT_SIZES)(
@@ -65,8 +64,8 @@ class Program:
         np.add(self._before.host, 1, out=self._after.host)
         self._wanted.host[:logits] = work.wanted
         commands: list[bytes] = []
-        for fixed, (plan, layer) in zip(self._sized(tokens), self._plans, strict=True):
-            commands += fixed, plan(work.lanes[layer], work.widths)
+        for fixed, (plan, storage) in zip(self._sized(tokens), self._plans, strict=True):
+            commands += fixed, plan(work.accesses[storage])
         if logits:  # With none to give, nothing after the last attention matters.
             commands.append(_commands(self._last, tokens, logits))
         pool.run(b"".join(commands))
@@ -82,8 +81,7 @@ class Replayer:
     def run(self, work: Pass, model: Model) -> Any:
         if not self._possible or len(work.tokens) > TOKENS or len(work.wanted) > LOGITS:
             return None
-        key = work.mode, work.lanes[0][0].bits  # A recording's kernels are bound to that format.
-        if key not in self._programs:
+        if (key := work.mode) not in self._programs:
             try:
                 self._programs[key] = Program(self._arena, work, model)
             except Exception as error:  # A model may object to opaque arrays in any way.

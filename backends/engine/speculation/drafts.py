@@ -1,113 +1,107 @@
-"""Decides what to propose beyond each sequence's known tokens, and how much of it."""
+"""Decides which proposer drafts for each sequence, and how much."""
 
+import math
+from collections import defaultdict
 from itertools import takewhile
-from weakref import WeakKeyDictionary
 
+from mlx_driver.backends.engine import masks
+from mlx_driver.backends.engine.scheduler import Plan
 from mlx_driver.backends.engine.sequence import Row, Sequence
-from mlx_driver.backends.engine.speculation.draft_model import Drafter
-from mlx_driver.backends.engine.speculation.lookup import LONGEST_MATCH, History, Lookup
+from mlx_driver.backends.engine.speculation.proposer import Offer, Proposer
 from mlx_driver.backends.engine.speculation.step_cost import StepCost
+from mlx_driver.backends.engine.task import Task
 from mlx_driver.backends.model.runner import Runner
 
-DRAFTER_TOKENS = 8  # The longest draft that is asked of a model unless the user says otherwise.
+SPELLING_CHANCE = 0.7  # That text which a grammar makes certain has the tokens that it guesses.
 
 
-def best_width(chances: list[float], rows: int, costs: list[float]) -> tuple[int, float]:
+def best_length(chances: list[float], rows: int, costs: list[float]) -> tuple[int, float]:
     """The draft length that gives a batch the most tokens for its time, and that rate."""
-    width, rate, expected, reach, time = 0, 1.0, 0.0, 1.0, 1.0
+    length, rate, expected, reach, time = 0, 1.0, 0.0, 1.0, 1.0
     for count, (chance, cost) in enumerate(zip(chances, costs, strict=True), 1):
         reach *= chance
         expected, time = expected + reach, time + cost
         if (this := (1 + expected / rows) / time) > rate:
-            width, rate = count, this
-    return width, rate
+            length, rate = count, this
+    return length, rate
 
 
 def _extra(rows: list[Row]) -> int:
     """The tokens of a step beyond one for each sequence."""
-    return sum(row.count - 1 + len(row.draft) for row in rows)
+    return sum(row.size - 1 for row in rows)
+
+
+def _pending(row: Row) -> int:
+    """How many of the tokens before its draft a step in flight has yet to choose."""
+    return row.stop - len(row.sequence.tokens)
 
 
 class Drafts:
-    def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
+    def __init__(self, runner: Runner, proposers: list[Proposer]) -> None:
+        self.can_propose_ahead = all(each.sees_ahead for each in proposers)
         self._costs = {True: StepCost(), False: StepCost()}  # For one row, and for several.
-        self._drafter = drafter
-        self._width = runner.width
+        self._proposers = proposers
+        self._vocab_size = runner.vocab_size
         self._rolls_back_freely = runner.resumes_anywhere
-        self._history = History()
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
-        self._replaying: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
-
-    def promising(self, rows: list[Row]) -> bool:
-        """Whether the step after this one is likely to have a draft."""
-        guesses = (self._guess(row.sequence, len(rows), 0)[0] for row in rows)
-        return self._drafter is not None or any(len(guess) > 1 for guess in guesses)
 
     def record(self, rows: list[Row], seconds: float) -> None:
-        if any(row.sequence.job.options.speculate for row in rows):
+        if any(row.sequence.job.generation.speculate for row in rows):
             batch = [id(row.sequence) for row in rows]
             self._costs[len(rows) == 1].record(batch, _extra(rows), seconds)
 
-    def propose(self, rows: list[Row], batch: int) -> None:
-        asks: dict[Sequence, int] = {}
+    def propose(self, plan: Plan) -> None:
+        batch = sum(map(len, plan.values()))
+        rows = [row for task, own in plan.items() for row in own if self._may_draft(task, row)]
+        asks: dict[Proposer, dict[Sequence, int]] = defaultdict(dict)
         extra = _extra(rows)
         for row in rows:
-            sequence = row.sequence
-            # Tokens that a rollback undid go through once undisturbed, or they could pile up.
-            if self._replaying.pop(sequence, None) == sequence.state.length:
-                continue
-            row.draft, rate = self._guess(sequence, batch, extra)
-            if self._drafter and sequence.job.options.speculate:
-                width = self._drafter_width(self._drafter, batch, extra, rate)
-                if width := min(width, self._room(sequence)):
-                    asks[sequence] = width
-            extra += asks.get(sequence, len(row.draft))
-        drafted = self._drafter.propose(asks) if self._drafter and asks else {}
+            offers = {each: each.offer(row.sequence, _pending(row)) for each in self._proposers}
+            rated = {each: self._rate(row, offer, batch, extra) for each, offer in offers.items()}
+            proposer = max(rated, key=lambda each: rated[each][1])
+            if length := rated[proposer][0]:
+                asks[proposer][row.sequence] = length
+                row.chance = math.prod(offers[proposer].chances[:length])
+                extra += length
+        drafts = {key: x for each, own in asks.items() for key, x in each.propose(own).items()}
         for row in rows:
-            sequence = row.sequence
-            row.draft = drafted.get(sequence, row.draft)
-            if sequence.constraint and row.draft:
-                row.draft = row.draft[: sequence.constraint.viable(row.draft)]
-            if sequence.constraint and sequence.job.options.speculate and not row.draft:
-                row.draft = sequence.constraint.guess()[: self._room(sequence)]
-            if row.draft:
-                self._replaying[sequence] = sequence.state.length
+            # A tokenizer may know tokens that the model has no embedding for.
+            row.draft = list(takewhile(self._vocab_size.__gt__, drafts.get(row.sequence, ())))
+            if (constraint := row.sequence.constraint) and not _pending(row):
+                row.draft = row.draft[: constraint.viable(row.draft)] if row.draft else []
+                if not row.draft:
+                    row.draft, row.chance = constraint.guess()[: self._room(row)], SPELLING_CHANCE
+            row.chance = row.chance if row.draft else 1.0
 
     def finish(self, sequence: Sequence) -> None:
-        if sequence.generated:
-            start = max(len(sequence.job.prompt) - LONGEST_MATCH, 0)
-            self._history.add(sequence.tokens[start:])
-        if self._drafter:
-            self._drafter.finish(sequence)
+        for proposer in self._proposers:
+            proposer.finish(sequence)
 
     def reset(self) -> None:
-        """After a failed step, which may have left the drafter's states half written."""
-        if self._drafter:
-            self._drafter.reset()
+        for proposer in self._proposers:
+            proposer.reset()
 
-    def _token_costs(self, batch: int, extra: int, count: int) -> list[float]:
+    def _may_draft(self, task: Task, row: Row) -> bool:
+        sequence = row.sequence
+        if not (task.speculates and task.generation.speculate and row.chooses):
+            return False
+        if not self._rolls_back_freely:
+            # Tokens that a rollback undid go through once undisturbed, or they could pile up.
+            if row.reads_prompt or (row.stop - row.start > 1 and sequence.replays):
+                return False
+        # A draft must not delay a reply's first text.
+        elif row.reads_prompt and not (sequence.generated and task.fanout == 1):
+            return False
+        return masks.are_quick(sequence)
+
+    @staticmethod
+    def _room(row: Row) -> int:
+        return max(row.sequence.room - _pending(row) - 1, 0)
+
+    def _rate(self, row: Row, offer: Offer, batch: int, extra: int) -> tuple[int, float]:
+        chances, cost = offer.chances[: self._room(row)], self._costs[batch == 1]
+        if offer.insisted:
+            return min(offer.insisted, len(chances)), math.inf
         # Recurrent state goes back to the start of the step, so kept tokens may be fed twice.
-        times = 1 if self._rolls_back_freely else 2
-        return [share * times for share in self._costs[batch == 1].shares(extra, count)]
-
-    def _room(self, sequence: Sequence) -> int:
-        return (sequence.job.options.max_tokens or 0) - sequence.generated - 1
-
-    def _guess(self, sequence: Sequence, batch: int, extra: int) -> tuple[list[int], float]:
-        if not sequence.job.options.speculate:
-            return [], 1.0
-        if sequence not in self._lookups:
-            self._lookups[sequence] = Lookup(self._history, sequence.job)
-        guess, chances = self._lookups[sequence].guess(sequence.tokens, sequence.forced)
-        chances = chances[: self._room(sequence)]
-        width, rate = best_width(chances, batch, self._token_costs(batch, extra, len(chances)))
-        # A tokenizer may know tokens that the model has no embedding for.
-        return list(takewhile(self._width.__gt__, guess[:width])), rate
-
-    def _drafter_width(self, drafter: Drafter, batch: int, extra: int, to_beat: float) -> int:
-        if drafter.block_size:
-            return drafter.block_size
-        own = drafter.seconds / self._costs[batch == 1].plain_seconds / batch
-        costs = [cost + own for cost in self._token_costs(batch, extra, DRAFTER_TOKENS)]
-        width, rate = best_width([drafter.chance] * DRAFTER_TOKENS, batch, costs)
-        return width if rate > to_beat else drafter.trial()
+        times, own = 1 if self._rolls_back_freely else 2, offer.seconds / cost.plain_seconds / batch
+        shares = [share * times + own for share in cost.shares(extra, len(chances))]
+        return best_length(chances, batch, shares)

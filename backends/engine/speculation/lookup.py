@@ -8,8 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
+from weakref import WeakKeyDictionary
 
 from mlx_driver.backends.engine.job import Job
+from mlx_driver.backends.engine.sequence import Sequence
+from mlx_driver.backends.engine.speculation.proposer import Offer
 
 LONGEST_MATCH = 16
 LONGEST_GUESS = 24
@@ -73,13 +76,15 @@ class _Guess:
                 break
 
 
-class Lookup:
+class _Search:
     """Every guess is scored against what came next, so the odds are learnt without drafting."""
 
     def __init__(self, history: History, job: Job) -> None:
         self._history = history
         self._job = job
         self._text = ""
+        self.offered: list[int] = []
+        self.drafted: list[int] = []  # The last draft, which may still be in flight.
         self._by_tokens = _Guess(Odds(history.token_odds))
         self._by_word = _Guess(Odds(history.word_odds))
 
@@ -128,3 +133,38 @@ class Lookup:
             matched += 1
             stop = end = at + matched
         return matched, end
+
+
+class Lookup:
+    """Drafts from the prompt, the reply so far, and recent replies."""
+
+    sees_ahead = True
+
+    def __init__(self) -> None:
+        self._history = History()
+        self._searches: WeakKeyDictionary[Sequence, _Search] = WeakKeyDictionary()
+
+    def offer(self, sequence: Sequence, pending: int) -> Offer:
+        if (search := self._searches.get(sequence)) is None:
+            search = self._searches[sequence] = _Search(self._history, sequence.job)
+        guess, chances = search.guess(sequence.tokens, sequence.forced)
+        in_flight, search.drafted, search.offered = search.drafted, [], guess[pending:]
+        if not pending:
+            return Offer(chances)
+        if len(guess) <= pending or guess[: pending - 1] != in_flight[: pending - 1]:
+            return Offer([])
+        # The draft in flight is taken as accepted. The token after it is still a guess.
+        return Offer([chances[pending - 1] * chances[pending], *chances[pending + 1 :]])
+
+    def propose(self, asks: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        for sequence, length in asks.items():
+            self._searches[sequence].drafted = self._searches[sequence].offered[:length]
+        return {sequence: self._searches[sequence].drafted for sequence in asks}
+
+    def finish(self, sequence: Sequence) -> None:
+        if sequence.generated:
+            start = max(len(sequence.job.prompt) - LONGEST_MATCH, 0)
+            self._history.add(sequence.tokens[start:])
+
+    def reset(self) -> None:
+        pass

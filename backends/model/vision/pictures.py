@@ -20,7 +20,7 @@ from mlx_driver.backends.model.vision.memo import Memo
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.hub.checkpoint import Checkpoint
-from mlx_driver.utils.hub.model_files import failing_as
+from mlx_driver.utils.hub.model_files import failing_as, without_boms
 
 PICTURE_BYTES = 128 << 20
 INPUT_BYTES = 256 << 20
@@ -41,8 +41,11 @@ class Processor:
     """The checkpoint's own processor. Safe to share between threads."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
-        folder, config = checkpoint.folder, checkpoint.config
-        with failing_as(f"cannot load the image processor of {folder}"):
+        config, subject = (
+            checkpoint.config,
+            f"cannot load the image processor of {checkpoint.folder}",
+        )
+        with failing_as(subject), without_boms(checkpoint.folder) as folder:
             if "model_file" not in config:
                 vlm.get_model_and_args(config)  # Importing a model registers its processor.
             self._processor = vlm.load_processor(folder, False, trust_remote_code=trust_remote_code)

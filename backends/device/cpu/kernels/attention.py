@@ -13,6 +13,7 @@ from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Value, Variable
 from mlx_driver.backends.device.cpu.kernels.jit import kernel
 from mlx_driver.backends.device.cpu.kernels.rowwise import exp
+from mlx_driver.backends.device.layout import BLOCK
 
 SEGMENT = 256
 QUERIES = 96  # In a task. They share the cost of transposing keys.
@@ -49,7 +50,7 @@ def _product(
     vectors: int,
     operands: list[tuple[Value, int]],
     add: bool,
-    upcoming: tuple[Value, int],
+    upcoming: list[tuple[Value, int]],
 ) -> None:
     """out = a @ b, or out += a @ b, for (address, floats in a row) of a, b and out.
 
@@ -57,7 +58,6 @@ def _product(
     """
     (a, a_row), (b, b_row), (out, out_row) = operands
     tile, size = 6 if c.target.registers == 32 else 3, c.lanes * 4
-    pace = -(-upcoming[1] // depth)
 
     def block(top: Value, height: int, left: Value, width: int) -> None:
         corner = out + top * (out_row * 4) + left * size
@@ -69,8 +69,10 @@ def _product(
             for row in slots
         ]
         for k in c.range(0, depth):
-            for line in range(0, pace, 64):
-                (upcoming[0] + k * pace + line).prefetch()
+            for at, count in upcoming:
+                pace = -(-count // depth)
+                for line in range(0, pace, 64):
+                    (at + k * pace + line).prefetch()
             row = b + k * (b_row * 4) + left * size
             right = [(row + v * size).load("float", c.lanes) for v in range(width)]
             for r in range(height):
@@ -123,7 +125,7 @@ def _finish(c: Code, total: Value, dim: int, sink: Value | None, out: Value) -> 
         (out + at * 4).store((total + at * 4).load("float", n) * factor)
 
 
-@kernel("pii" + "ppppppiiii" + "pppf" + "i" * 9)
+@kernel("pii" + "piiiiiiiiii" + "pppf" + "i" * 9)
 def attend(
     c: Code,
     k_form: Format,
@@ -131,9 +133,11 @@ def attend(
     key_dim: int,
     dim: int,
     sunk: bool,
+    paged: bool,
     q: Value,
     q_head: Value,
     q_token: Value,
+    table: Value,
     k: Value,
     k_scales: Value,
     k_biases: Value,
@@ -160,7 +164,8 @@ def attend(
 ) -> None:
     """A task is a key head, a block of its queries and, if `parts` is over 1, one segment.
 
-    A query sees `behind` positions back and `before` positions on, within [first, stop).
+    A query sees `behind` positions back and `before` positions on, within [first, stop). Keys
+    and values lie at offsets from the blocks in `table` or, unless `paged`, from `table` itself.
     """
     lanes, span = c.lanes, COLUMNS * c.lanes
     record = _padded(dim) + TAIL
@@ -181,9 +186,27 @@ def attend(
     def query_head(row: Value) -> Value:
         return head * repeats + (top + row) % repeats
 
-    def slot_of(position: Value) -> Value:
+    def real(position: Value) -> Value:
         """Slots outside [first, stop) hold anything, so the nearest real one is read instead."""
-        return position.max(first).min(stop - 1) - first
+        return position.max(first).min(stop - 1)
+
+    def slot_of(position: Value) -> Value:
+        return real(position) % BLOCK if paged else real(position)
+
+    def block_of(position: Value, offsets: list[Value]) -> list[Value]:
+        base = (table + real(position) // BLOCK * 8).load("ptr") if paged else table
+        return [base + offset for offset in offsets]
+
+    def ahead(start: Value, offset: Value, head_rows: Value, size: int) -> list[tuple[Value, int]]:
+        """The addresses and bytes of this head's rows for a span of positions."""
+        each = min(span, BLOCK)
+        return [
+            (
+                block_of(start + at, [offset])[0] + (head * head_rows + slot_of(start + at)) * size,
+                each * size,
+            )
+            for at in range(0, span, each)
+        ]
 
     def seen(row: Value | int) -> tuple[Value, Value]:
         position = stop - width + token(row)
@@ -206,8 +229,16 @@ def attend(
             for group in c.range(0, span, lanes):
                 keys = [head * k_head + slot_of(block + group + i) * k_token for i in range(lanes)]
 
-                def stage(at: Value, n: int, keys: list[Value] = keys, to: Value = group) -> None:
-                    vectors = [k_form.vector(k_arrays, key, key_dim, at, n) for key in keys]
+                held = block_of(block + group, k_arrays)  # A group never crosses a KV block.
+
+                def stage(
+                    at: Value,
+                    n: int,
+                    keys: list[Value] = keys,
+                    to: Value = group,
+                    held: list[Value] = held,
+                ) -> None:
+                    vectors = [k_form.vector(held, key, key_dim, at, n) for key in keys]
                     for i, column in enumerate(_transposed(vectors)[:n]):
                         (staged + ((at + i) * span + to) * 4).store(column)
 
@@ -217,7 +248,7 @@ def attend(
                     stage(c.constant(key_dim - key_dim % lanes), key_dim % lanes)
             into = scores + (block - segment) * 4
             operands = [(queries, key_dim), (staged, span), (into, SEGMENT)]
-            upcoming = k + (head * k_head + slot_of(block + span) * k_token) * k_size, span * k_size
+            upcoming = ahead(block + span, k, k_head, k_size) if paged else []
             _product(c, rows, key_dim, COLUMNS, operands, False, upcoming)
 
         for row in c.range(0, rows):
@@ -248,12 +279,13 @@ def attend(
         for block in c.range(start, end, span):
             for slot in c.range(0, span):
                 source = head * v_head + slot_of(block + slot) * v_token
+                held = block_of(block + slot, v_arrays)
                 for at, n in _pieces(c, dim):
-                    value = v_form.vector(v_arrays, source, dim, c.constant(at), n)
+                    value = v_form.vector(held, source, dim, c.constant(at), n)
                     (staged + (slot * _padded(dim) + at) * 4).store(value)
             out_of = scores + (block - segment) * 4
             operands = [(out_of, SEGMENT), (staged, _padded(dim)), (current, record)]
-            upcoming = v + (head * v_head + slot_of(block + span) * v_token) * v_size, span * v_size
+            upcoming = ahead(block + span, v, v_head, v_size) if paged else []
             _product(c, rows, span, -(-dim // lanes), operands, True, upcoming)
 
         with c.when(alone):
@@ -294,10 +326,17 @@ def combine(
 
 @functools.lru_cache(256)
 def planner(
-    k_form: Format, v_form: Format, key_dim: int, dim: int, heads: int, scale: float, sinks: int
+    k_form: Format,
+    v_form: Format,
+    key_dim: int,
+    dim: int,
+    heads: int,
+    scale: float,
+    sinks: int,
+    paged: bool,
 ) -> Callable[..., bytes]:
     """Makes the commands for queries of so many `heads`. `sinks` is an address, or 0."""
-    attending = attend.bound((k_form, v_form, key_dim, dim, sinks != 0))
+    attending = attend.bound((k_form, v_form, key_dim, dim, sinks != 0, paged))
     combining = combine.bound((dim, sinks != 0))
     space, enough = pool.workspace(), 4 * pool.threads()
     most = pool.WORKSPACE // (heads * (_padded(dim) + TAIL) * 4)

@@ -1,8 +1,9 @@
-"""Writes new keys and values into a sequence's arrays, in the format that those have."""
+"""Writes new keys and values into a sequence's KV blocks, in the format that those have."""
 
 from mlx_driver.backends.device.cpu.kernels.formats import SIZES, Format, load, store
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Value
 from mlx_driver.backends.device.cpu.kernels.jit import kernel
+from mlx_driver.backends.device.layout import BLOCK
 
 TOKENS = 32  # In a task.
 
@@ -36,13 +37,15 @@ def _write_row(
             store(out + at * SIZES[form.dtype], x, form.dtype)
 
 
-@kernel("piipii" + "ipppppp" + "iii")
+@kernel("piipii" + "piiiiii" + "iii")
 def write(
     c: Code, k_form: Format, v_form: Format, k_dim: int, v_dim: int, *arguments: Value
 ) -> None:
-    k, k_head, k_token, v, v_head, v_token, capacity, *arrays, first, heads, width = arguments
-    for token in c.range(c.index * TOKENS, ((c.index + 1) * TOKENS).min(width)):
+    k, k_head, k_token, v, v_head, v_token, table, *offsets, first, heads, count = arguments
+    for token in c.range(c.index * TOKENS, ((c.index + 1) * TOKENS).min(count)):
+        block = (table + (first + token) // BLOCK * 8).load("ptr")
+        arrays = [block + offset for offset in offsets]
         for head in c.range(0, heads):
-            slot = head * capacity + first + token
+            slot = head * BLOCK + (first + token) % BLOCK
             _write_row(c, k + head * k_head + token * k_token, k_form, k_dim, arrays[:3], slot)
             _write_row(c, v + head * v_head + token * v_token, v_form, v_dim, arrays[3:], slot)
