@@ -12,6 +12,7 @@ from mlx_driver.arguments import add_model_arguments, settings_from
 
 _COMMANDS = {
     "run": "answer a question, or chat",
+    "serve": "serve OpenAI's and Anthropic's APIs over HTTP",
     "batch": "answer each line of a file",
     "models": "list, download, delete or quantise models",
     "cache": "list or prune a cache folder",

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from importlib import metadata
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -82,13 +83,26 @@ def test_a_sound_model_passes_with_a_table_and_a_report(tiny, recorded):
     assert result.report["versions"]["mlx"] == metadata.version("mlx")
     *rows, summary = result.process.stderr.splitlines()
     assert [row.partition("  ")[0] for row in rows] == list(result.detail)
-    assert summary == "15 passed, 0 failed, 0 skipped"
+    assert summary == "17 passed, 0 failed, 0 skipped"
 
 
 def test_a_recurrent_16_bit_model_passes_and_leaves_the_cache_folder_alone(tiny, tmp_path):
     result = Verified(tiny("hybrid", layers=2, dtype="bfloat16"), "--cache-dir", tmp_path)
     assert (result.failed, result.skipped, result.report["tolerance"]) == (set(), set(), 0.25)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_vision_model_is_shown_an_image_and_fails_if_it_is_blind(tiny, tmp_path):
+    sound = Verified(tiny("vlm", layers=2))
+    assert not sound.failed and "depends on its pixels" in sound.detail["image"]
+    blind = shutil.copytree(tiny("vlm", layers=2), tmp_path / "blind")
+    edit_weight(blind, "connector.modality_projection.proj.weight", lambda weight: weight * 0)
+    assert Verified(blind).failed == {"image"}
+
+
+def test_a_recording_made_by_the_first_release_still_compares(model):
+    path = Path(__file__).parent / "fixtures" / "recording-1.json"
+    assert Verified(model, "--replay", path).detail["replay"].startswith("2 of 2 replies equal")
 
 
 def test_a_drafter_is_made_to_draft(tiny):
@@ -123,7 +137,7 @@ def test_a_model_that_does_not_load_fails(model):
 def test_a_lossy_tokenizer_and_a_wrong_stop_token_fail(model, recorded):
     edit_json(model / "tokenizer.json", normalizer={"type": "Lowercase"})
     result = Verified(model, "--replay", recorded[0])
-    assert result.failed == {"round trips", "chat boundaries", "replay"}
+    assert result.failed == {"round trips", "chat boundaries", "tool loop", "replay"}
     assert "has other ids" in result.detail["replay"]
 
     template = model / "chat_template.jinja"
@@ -188,6 +202,22 @@ Escaper.text = lambda self, text, **_: text
 def test_a_lax_driver_fails_the_checks_of_requests(faulty):
     expected = {"text stays text", "roles", "budgets", "temperatures", "overflow", "seeds"}
     assert faulty(LAX).failed == expected
+
+
+CARELESS = """
+from mlx_driver.stdio import encoding
+
+tagged = encoding.tagged
+encoding.tagged = lambda *event: tagged(*event).replace(b"Oslo", b"oslo").replace(
+    b"Lima", b"lima"
+).replace(b"1.10", b"1.1")
+"""
+
+
+def test_arguments_that_come_back_changed_fail(faulty):
+    result = faulty(CARELESS)
+    assert result.failed == {"tool loop", "hard arguments"}
+    assert result.detail["hard arguments"] == '"1.10" came back as "1.1"'
 
 
 WRONG = """

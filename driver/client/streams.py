@@ -1,6 +1,7 @@
 """A reply as it is made, for threads and for asyncio."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from functools import cached_property
 from typing import Any, Generic, Self, TypeVar
 
@@ -87,11 +88,21 @@ class Stream(_Reply[T_co]):
 class AsyncStream(_Reply[T_co]):
     """`Stream` for asyncio. Cancelling the task that waits on it cancels the reply too."""
 
-    def __aiter__(self) -> AsyncIterator[str]:
-        return self._read(_text)
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async with aclosing(self._read(_text)) as batches:
+            async for batch in batches:
+                for text in batch:
+                    yield text
 
-    def events(self) -> AsyncIterator[StreamEvent]:
+    async def events(self) -> AsyncIterator[StreamEvent]:
         """Progress, reasoning, text and tool calls, in order."""
+        async with aclosing(self.batches()) as batches:
+            async for batch in batches:
+                for event in batch:
+                    yield event
+
+    def batches(self) -> AsyncGenerator[list[StreamEvent]]:
+        """The same events, in lists of those that have arrived, for a relay to write at once."""
         return self._read(event_from)
 
     async def result(self) -> Result[T_co]:
@@ -106,14 +117,15 @@ class AsyncStream(_Reply[T_co]):
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
 
-    async def _read(self, pick: Callable[[Frame], Item | None] | None) -> AsyncIterator[Item]:
+    async def _read(
+        self, pick: Callable[[Frame], Item | None] | None
+    ) -> AsyncGenerator[list[Item]]:
         seen = 0
         try:
             while frames := await self._call.after_async(seen, pick is not None):
                 self._report(seen := seen + len(frames))
-                if pick:
-                    for item in filter(None, map(pick, frames)):
-                        yield item
+                if pick and (items := list(filter(None, map(pick, frames)))):
+                    yield items
         finally:
             self.cancel()
         self._check()

@@ -63,6 +63,8 @@ class Tool:
         described, parse = schema_of(kind, f"tool {self.name}")
         # These two describe the stand-in dataclass, and would only lengthen the prompt.
         own = {key: each for key, each in described.items() if key not in ("title", "description")}
+        if not own.get("properties"):  # Otherwise it would allow any object.
+            own["additionalProperties"] = False
         return Schema(own, lambda text: vars(parse(text)))
 
     @property

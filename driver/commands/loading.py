@@ -1,14 +1,12 @@
 """How commands start their driver."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from typing import Any
 
 from mlx_driver.client import DriverError, LoadOptions, Model, Progress, load
-from mlx_driver.utils.log import note
 from mlx_driver.utils.settings import Settings
 
 
@@ -48,14 +46,20 @@ def download_bar(name: str) -> Iterator[Callable[[int, int], None]]:
         yield reach
 
 
-def start(settings: Settings) -> Model:
-    """A loaded model. A failure to load ends the command, with its cause said once."""
-    said: deque[str] = deque(maxlen=1)
+@contextmanager
+def starting(settings: Settings) -> Iterator[LoadOptions]:
+    """Options for a load that a person watches. The driver's own line on a failed load is left
+    out where it repeats the error, which the command shows."""
+    held: list[str] | None = []
 
     def on_log(line: str) -> None:
-        said.append(line)
-        if not (sys.stderr.isatty() and line.startswith("mlx-driver: downloading ")):
-            sys.stderr.write(f"{line}\n")
+        if line.startswith("mlx-driver: downloading "):
+            if sys.stderr.isatty():  # The bar says it.
+                return
+        elif held is not None:
+            held.append(line)
+            return
+        sys.stderr.write(f"{line}\n")
 
     with download_bar(settings.model) as reach:
 
@@ -63,14 +67,21 @@ def start(settings: Settings) -> Model:
             if event.stage == "download":
                 reach(event.done, event.total)
 
-        options = load_options(settings)
+        options, failure = load_options(settings), None
         options["on_log"], options["on_progress"] = on_log, on_progress
         try:
-            return load(settings.model, **options)
+            yield options
         except DriverError as error:
-            if not any(line.endswith(cause(error)) for line in said):
-                note(cause(error))
-            raise SystemExit(1) from None
+            failure = f"mlx-driver: {cause(error)}"
+            raise
+        finally:
+            lines, held = held or [], None
+            sys.stderr.writelines(f"{line}\n" for line in lines if line != failure)
+
+
+def start(settings: Settings) -> Model:
+    with starting(settings) as options:
+        return load(settings.model, **options)
 
 
 def cause(error: Exception) -> str:

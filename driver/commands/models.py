@@ -18,6 +18,7 @@ from mlx_driver.utils.files import reason
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.model_files import failing_as
 from mlx_driver.utils.log import note
+from mlx_driver.utils.settings import Settings
 from mlx_driver.utils.sizes import format_size
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("ls", help="list the downloaded models").set_defaults(action=_ls)
     pull = add("pull", help="download models, and print their folders")
     pull.set_defaults(action=_pull)
+    pull.add_argument("--force", action="store_true", help="even one that cannot run here")
     rm = add("rm", help="delete downloaded models")
     rm.set_defaults(action=_rm)
     quantize = add("quantize", help="write a smaller copy of a model")
@@ -70,14 +72,23 @@ def _ls(_: argparse.Namespace) -> None:
     print(f"{len(repos)} models, {format_size(sum(repo.size_on_disk for repo in repos))}")
 
 
-def _resolve(name: str, args: argparse.Namespace) -> Checkpoint:
+def _resolve(name: str, args: argparse.Namespace, must_run: bool = False) -> Checkpoint:
+    def admit(checkpoint: Checkpoint, size: int) -> None:
+        if must_run:
+            from mlx_driver.backends.model.admission import admit_model
+
+            try:
+                admit_model(Settings(name), checkpoint, size)
+            except DriverError as error:
+                raise DriverError(f"{error}. To download it anyway, add --force") from None
+
     with download_bar(name) as reach:
-        return Checkpoint.resolve(name, args.revision, args.subfolder, reach)
+        return Checkpoint.resolve(name, args.revision, args.subfolder, reach, admit)
 
 
 def _pull(args: argparse.Namespace) -> None:
     for name in args.models:
-        print(_resolve(name, args).folder, flush=True)
+        print(_resolve(name, args, must_run=not args.force).folder, flush=True)
 
 
 def _rm(args: argparse.Namespace) -> None:
@@ -132,8 +143,6 @@ def run(args: argparse.Namespace) -> int:
     except DriverError as error:
         note(str(error))
         return 1
-    except BrokenPipeError:
-        return 0
     except OSError as error:
         note(f"{error.filename}: {reason(error)}")
         return 1

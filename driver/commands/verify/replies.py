@@ -40,11 +40,8 @@ class Reply(msgspec.Struct):
 
 
 def _reply(result: Result[Any]) -> Reply:
-    facts = asdict(result.usage) | {
-        "finish_reason": result.finish_reason,
-        "logprobs": result.logprobs,
-    }
-    done = Done(**{name: facts[name] for name in Done.__struct_fields__})
+    outcome = {"finish_reason": result.finish_reason, "logprobs": result.logprobs}
+    done = msgspec.convert(asdict(result.usage) | outcome, Done)
     return Reply(result.reasoning + result.text, done)
 
 

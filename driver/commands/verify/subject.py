@@ -33,7 +33,9 @@ class Subject:
         self.driver = driver
         self.checkpoint = Checkpoint.resolve(settings.model, settings.revision, settings.subfolder)
         self.vocabulary = Vocabulary.load(self.checkpoint.folder, settings.trust_remote_code)
-        self.chats: bool = driver.result("capabilities")["features"]["apply_chat_template"]
+        described = driver.result("capabilities")
+        self.chats: bool = described["features"]["apply_chat_template"]
+        self.sees: bool = described["model_kind"] == "vlm"
 
     def need_template(self) -> None:
         if not self.chats:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from mlx_driver.commands.verify import recording, refusals, text
+from mlx_driver.commands.verify import agent, recording, refusals, text
 from mlx_driver.commands.verify.agreement import default_tolerance
 from mlx_driver.commands.verify.outcome import Outcome, Skip, attempt
 from mlx_driver.commands.verify.provenance import Provenance, provenance
@@ -25,6 +25,8 @@ _CHECKS = {
     "temperatures": refusals.temperatures,
     "overflow": refusals.overflow,
     "seeds": seeds,
+    "tool loop": agent.tool_loop,
+    "hard arguments": agent.hard_arguments,
 }
 
 
@@ -63,6 +65,8 @@ class Suite:
 
             for name, check in _CHECKS.items():
                 self._check(name, partial(check, subject))
+            if subject.sees:
+                self._check("image", partial(agent.image, subject, self.tolerance))
             runs = Runs(subject, self.tolerance)
             self._check("cold", runs.cold)
             self._check("batched", runs.batched)

@@ -1,0 +1,1 @@
+"""Each API's own shapes. These modules translate, and do no I/O."""
