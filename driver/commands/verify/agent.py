@@ -69,8 +69,7 @@ def tool_loop(subject: Subject) -> str:
     require(_RESULT in after, "the next prompt lacks the tool's result")
     starts = {prompt.partition(question)[0] for prompt in (before, after)}
     require(len(starts) == 1, "a tool's result changes the start of the prompt")
-    request = subject.request("", max_tokens=4, tool_choice="none")
-    subject.driver.reply(request | {"messages": history, "tools": [tool]})
+    model.chat(history, tools=[tool], tool_choice="none", max_tokens=4, timeout=PATIENCE)
     return "a call, its result and an answer, on one growing prompt"
 
 
