@@ -1,7 +1,5 @@
 """Each CPU kernel against MLX's own operation, at awkward sizes and for each kind of processor."""
 
-import copy
-import dataclasses
 import os
 import subprocess
 import sys
@@ -21,79 +19,21 @@ from mlx_driver.backends.device.cpu.kernels import (
     attention,
     jit,
     kv_write,
-    matmul,
     pool,
     recurrent,
     rowwise,
 )
 from mlx_driver.backends.device.cpu.kernels.formats import Format
-from mlx_driver.backends.device.cpu.kernels.ir import Target
 from mlx_driver.backends.device.cpu.tensor import Tensor, adopt
+from tests.cpu_layers import AARCH64, check, normal, on_other_processor, pair
 
 pytestmark = pytest.mark.skipif(jit.host() is None, reason="this processor runs stock MLX")
-
-
-def normal(*shape):
-    return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32))
-
-
-def check(got, expected, tolerance=2e-5):
-    """A kernel made `got`, and MLX and the kernels both see the expected values in it."""
-    assert type(got) is Tensor
-    for seen in (got.host, np.array(mx.array(got))):
-        np.testing.assert_allclose(seen, expected, rtol=tolerance, atol=tolerance, strict=True)
-
-
-def pair(layer):
-    """The layer accelerated, and its stock float32 twin."""
-    stock = copy.deepcopy(layer)
-    stock.set_dtype(mx.float32)
-    accelerate(layer)
-    return layer, stock
 
 
 @pytest.fixture(autouse=True)
 def installed():
     mx.random.seed(0)
     accelerate(nn.Linear(32, 4))
-
-
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16])
-@pytest.mark.parametrize("depth, rows", [(32, 4), (45, 7), (588, 130), (1600, 70)])
-def test_linear(dtype, depth, rows):
-    layer = nn.Linear(depth, rows)
-    layer.set_dtype(dtype)
-    layer, stock = pair(layer)
-    x = normal(140, depth)
-    whole = layer(x)
-    check(whole, stock(x))
-    for tokens in range(1, 14):
-        assert np.array_equal(layer(x[:tokens]), whole[:tokens])
-
-
-@pytest.mark.parametrize(
-    "bits, group", [(2, 32), (3, 64), (4, 32), (4, 64), (5, 64), (6, 64), (8, 128)]
-)
-def test_quantised_embedding_and_head(bits, group):
-    layer = nn.Embedding(37, 896)
-    layer.set_dtype(mx.float16 if group == 32 else mx.bfloat16)
-    layer, stock = pair(layer.to_quantized(group, bits))
-    ids = mx.array([[0, 36, 5, -1]])
-    check(layer(ids), stock(ids))
-    for tokens in (1, 9):
-        check(layer.as_linear(normal(tokens, 896)), stock.as_linear(normal(tokens, 896)))
-
-
-@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
-def test_other_quantisation_modes_run_in_mlx(mode):
-    layer, stock = pair(nn.Linear(64, 8).to_quantized(mode=mode))
-    assert np.array_equal(layer(adopt(normal(3, 64))), stock(normal(3, 64)))
-
-
-def test_more_tokens_than_the_workspace_holds():
-    layer, stock = pair(nn.Linear(8192, 4))
-    x = normal(pool.WORKSPACE // 4 // 8192 + 3, 8192)
-    check(layer(x), stock(x))
 
 
 def test_ids_outside_the_embedding_give_zeros():
@@ -237,14 +177,12 @@ def test_idle_workers_sleep():
 
 
 def test_kernels_compile_for_aarch64():
-    arm = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
     jit.llvm.initialize_all_targets()
     jit.llvm.initialize_all_asmprinters()
     half, packed = Format("float16", 16), Format("bfloat16", 4, 64)
     for kernel, variant in [
         (pool.work, ()),
         (pool.dispatch, ()),
-        (matmul.multiply, (packed, False, True)),
         (attention.attend, (half, packed, 64, 64, True, True)),
         (kv_write.write, (half, packed, 64, 64)),
         (recurrent.scan, (32, True, False)),
@@ -252,26 +190,15 @@ def test_kernels_compile_for_aarch64():
         (rowwise.rotate, (64, 64, False)),
         (rowwise.elementwise, ("gelu", "number")),
     ]:
-        made = jit.assemble(kernel.code(arm, variant), "kernel")
+        made = jit.assemble(kernel.code(AARCH64, variant), "kernel")
         assert made[18] == 183  # ELF's number for this machine.
 
 
 @pytest.mark.parametrize("lanes, registers", [(8, 16), (4, 32)], ids=["avx2", "neon-shaped"])
 def test_kernels_for_narrower_vectors(lanes, registers):
-    if jit.target().lanes <= lanes:
-        pytest.skip("this processor's own kernels are no wider")
-    narrow = dataclasses.replace(
-        jit.target(), cpu="haswell", features="", lanes=lanes, registers=registers
-    )
-    script = (
-        "import sys, pytest; from mlx_driver.backends.device.cpu.kernels import jit; "
-        f"Target = jit.Target; jit.host(); jit.host = lambda: {narrow!r}; sys.exit(pytest.main())"
-    )
-    chosen = "linear or quantised or expression or attention or scan or depthwise or any_bit"
+    chosen = "expression or attention or scan or depthwise or any_bit"
     files = [__file__, __file__.replace("kernels.py", "models.py")]
-    command = [sys.executable, "-c", script, "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
+    on_other_processor(lanes, registers, (), chosen, *files)
 
 
 def test_the_kernel_cache_is_reused_repaired_and_optional(tmp_path):

@@ -1,6 +1,6 @@
 """Accelerated models of many architectures, against the same models on stock MLX."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import mlx.core as mx
 import numpy as np
@@ -26,6 +26,11 @@ RECORDED = [
     "internlm2",
 ]
 OTHERS = ["gpt2", "gemma2", "mamba", "mamba2", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
+
+
+def divergence(expected, got):
+    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in np.float64([expected, got]))
+    return (np.exp(p) * (p - q)).sum(-1)
 
 
 def start(model, kv_bits=None):
@@ -56,11 +61,19 @@ def test_scaled_rope_is_that_of_stock_mlx(scaling):
     assert error(stock_logits(model), expected) < 1e-4  # With no recording.
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "float16", "4bit"])
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "mixtral", "mamba"])
-def test_narrow_weights_are_computed_with_in_float32(name, kind):
+@pytest.mark.parametrize(
+    "name, kind",
+    [
+        *product(["llama", "gemma3_text", "mamba"], ["bfloat16", "float16", "4bit"]),
+        ("mixtral", "4bit"),  # On a CPU, stock MLX has no 16-bit experts.
+    ],
+)
+def test_narrow_models_diverge_from_float32_at_most_twice_as_far_as_stock(name, kind):
+    exact = stock_logits(build(name, kind, widened=True))
+    stock = build(name, kind)(mx.array([TOKENS]))[0].astype(mx.float32)
     got = in_pieces(start(build(name, kind)), TOKENS, [30, 31])
-    assert error(got, stock_logits(build(name, kind, widened=True))) < 5e-3
+    # The median, since a token that is sent to another expert outweighs all the rest.
+    assert np.median(divergence(exact, got)) <= 2 * np.median(divergence(exact, np.array(stock)))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,12 @@ import mlx.nn as nn
 from mlx_driver.backends.device.cpu import functions, layers, pages
 from mlx_driver.backends.device.cpu.kernels import jit
 from mlx_driver.backends.device.cpu.ops import CpuOps
+from mlx_driver.backends.device.cpu.tensor import FLOATS
 from mlx_driver.backends.device.ops import Ops
+
+
+def _arrays(modules: list[nn.Module]) -> list[mx.array]:
+    return [x for module in modules for x in module.values() if type(x) is mx.array]
 
 
 def accelerate(model: nn.Module) -> Ops:
@@ -15,8 +20,9 @@ def accelerate(model: nn.Module) -> Ops:
         return Ops()
     modules = model.modules()
     functions.install({type(module) for module in modules})
+    floats = [x for x in _arrays(modules) if x.dtype in FLOATS]
+    dtype = max(floats, key=lambda x: x.nbytes).dtype if floats else mx.float32
     for module in modules:
-        layers.convert(module)
-    arrays = [x for module in modules for x in module.values() if type(x) is mx.array]
-    pages.enlarge(arrays)
+        layers.convert(module, dtype)
+    pages.enlarge(arrays := _arrays(modules))
     return CpuOps(narrow=max(arrays, key=lambda x: x.nbytes).dtype != mx.float32)

@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.nn.layers import distributed
 
-from mlx_driver.backends.device.cpu.kernels import matmul, pool, recurrent
+from mlx_driver.backends.device.cpu.kernels import matmul, pool, recurrent, tiling
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.jit import target
 from mlx_driver.backends.device.cpu.recording import Integers, launch, needs_values
@@ -38,19 +38,13 @@ class Weights:
 
     def __init__(self, layer: nn.Module) -> None:
         self.sources = _sources(layer)
-        weight, scales, biases, bias = self.sources
+        weight, _, _, bias = self.sources
         self.matrix: matmul.Matrix | None = None
         flat = isinstance(layer, nn.Conv1d | nn.Conv2d)
         rows = len(weight) if flat else math.prod(weight.shape[:-1])
         if not weight.size or (bias is not None and bias.size != rows):
             return
-        if scales is None and weight.dtype in FLOATS:
-            form = Format(FLOATS[weight.dtype], weight.itemsize * 8)
-        elif biases is not None and scales.dtype == biases.dtype and scales.dtype in FLOATS:
-            form = Format(FLOATS[scales.dtype], layer.bits or 4, layer.group_size or 64)
-            if not scales.size == biases.size == weight.nbytes * 8 / form.bits / form.group:
-                return
-        else:
+        if (form := _format(layer)) is None:
             return
         _make_contiguous(layer)
         self.sources = _sources(layer)
@@ -61,7 +55,28 @@ class Weights:
         # Objects of their own, so that the memory outlives an update of the layer's arrays.
         self._held = [None if x is None else x.astype(x.dtype) for x in parts]
         addresses = (0 if x is None else address(x) for x in self._held)
-        self.matrix = matmul.Matrix(form, rows, depth, *addresses)
+        experts = 1 if flat else math.prod(weight.shape[:-2])
+        self.matrix = matmul.Matrix(form, rows // experts, depth, *addresses)._replace(
+            experts=experts
+        )
+
+
+def _format(layer: nn.Module) -> Format | None:
+    weight, scales, biases, _ = _sources(layer)
+    if scales is None:
+        plain = weight.dtype in FLOATS
+        return Format(FLOATS[weight.dtype], weight.itemsize * 8) if plain else None
+    mode = getattr(layer, "mode", "affine")
+    if mode == "affine":
+        if biases is None or (biases.dtype, biases.size) != (scales.dtype, scales.size):
+            return None
+        dtype = FLOATS.get(scales.dtype)
+    else:
+        known = mode in ("mxfp4", "mxfp8", "nvfp4") and layer.get("global_scale") is None
+        dtype = layer.__dict__["_dtype"] if known and scales.dtype == mx.uint8 else None
+    bits, group = layer.bits or 4, layer.group_size or 64
+    whole = weight.shape[-1] % bits == 0 and scales.size * group * bits == weight.nbytes * 8
+    return Format(dtype, bits, group, mode) if dtype and whole else None
 
 
 def _make_contiguous(layer: nn.Module) -> None:
@@ -85,7 +100,7 @@ def _matrix(layer: nn.Module) -> matmul.Matrix | None:
 
 def _fits(matrix: matmul.Matrix, x: mx.array) -> bool:
     deep = matmul.MIN_DEPTH <= matrix.depth <= matmul.MAX_DEPTH
-    return deep and matrix.rows >= matmul.ROWS and x.shape[-1:] == (matrix.depth,)
+    return deep and matrix.experts <= tiling.MAX_EXPERTS and x.shape[-1:] == (matrix.depth,)
 
 
 def _linear(layer: nn.Module, given: mx.array) -> Any:
@@ -156,28 +171,18 @@ def _depthwise(layer: nn.Module, given: mx.array) -> Any:
 def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
     """x is [..., 1, depth], and its leading axes broadcast against the experts' `indices`."""
     needs_values("a mixture of experts")
-    matrix, (count, rows, _) = _matrix(layer), layer["weight"].shape
-    if matrix is None or not _fits(matrix.part(0, rows), x) or x.shape[-2:-1] != (1,):
+    if (matrix := _matrix(layer)) is None or not _fits(matrix, x) or x.shape[-2:-1] != (1,):
         return None
     if not _integers(indices) or not evaluated(indices) or (source := adopt(x)) is None:
         return None
     shape = np.broadcast_shapes(x.shape[:-2], indices.shape)
-    chosen = np.broadcast_to(np.asarray(indices), shape).ravel()
-    if chosen.min() < 0 or chosen.max() >= count:
+    chosen = np.broadcast_to(np.asarray(indices), shape)
+    if chosen.min() < 0 or chosen.max() >= matrix.experts:
         raise IndexError("the router chose an expert that the model does not have")
-    order = np.argsort(chosen, kind="stable")
-    origin = np.broadcast_to(np.arange(x.size // matrix.depth).reshape(x.shape[:-2]), shape)
-    inputs = source.host.reshape(-1, matrix.depth)[origin.ravel()[order]]
-    outputs = np.empty((len(order), rows), np.float32)
-    commands, done, stride = [], 0, matrix.depth * 4
-    for expert, tokens in enumerate(np.bincount(chosen.astype(np.int64)).tolist()):
-        if tokens:
-            at, to = address(inputs) + done * stride, address(outputs) + done * rows * 4
-            commands.append(matrix.part(expert * rows, rows).times(at, stride, to, tokens))
-            done += tokens
-    pool.run(b"".join(commands))
-    y = empty((*shape, 1, rows))
-    y.host.reshape(-1, rows)[order] = outputs
+    ids = np.array(chosen, np.int32, order="C")
+    inputs = np.array(np.broadcast_to(source.host, (*shape, 1, matrix.depth)), order="C")
+    y, routes = empty((*shape, 1, matrix.rows)), matmul.Routes(address(ids), 1)
+    pool.run(matrix.times(address(inputs), matrix.depth * 4, y.pointer, ids.size, routes))
     return y
 
 
@@ -233,9 +238,11 @@ def _accelerated(kind: type) -> type:
     )
 
 
-def convert(layer: nn.Module) -> None:
+def convert(layer: nn.Module, dtype: mx.Dtype) -> None:
+    """`dtype` is the one in which MLX would run the model."""
     if (kind := _accelerated(type(layer))) is not type(layer):
         layer.__class__ = kind
+        layer.__dict__["_dtype"] = FLOATS[dtype]
         _make_contiguous(layer)
     if "norm" in type(layer).__name__.lower():
         # Norms' few weights are widened once, instead of at each call.

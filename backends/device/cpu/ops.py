@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_driver.backends.device.cpu.kernels.formats import Format
-from mlx_driver.backends.device.cpu.kernels.jit import target
-from mlx_driver.backends.device.cpu.kernels.matmul import Matrix
+from mlx_driver.backends.device.cpu.kernels.matmul import Matrix, arithmetic
 from mlx_driver.backends.device.cpu.recording import active, launch
 from mlx_driver.backends.device.cpu.replay import Replayer
 from mlx_driver.backends.device.cpu.storage import CpuStorage
@@ -37,8 +36,7 @@ class CpuOps(Ops):
         """With `narrow`, keys and values are kept as float16."""
         self._dtype = mx.float16 if narrow else mx.float32
         self._replayer = Replayer()
-        # The order of a sum follows the vector width.
-        self.name = f"cpu{target().lanes}-{FLOATS[self._dtype]}"
+        self.name = f"cpu-{arithmetic()}-{FLOATS[self._dtype]}"
 
     def replay(self, work: Pass, model: Model) -> Any:
         return self._replayer.run(work, model)

@@ -1,10 +1,11 @@
 """How stored numbers become float32 vectors, and back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Value
 
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A fourth bit is the sign.
 
 
 def load(at: Value, dtype: str, lanes: int, mask: Value | None = None) -> Value:
@@ -14,6 +15,8 @@ def load(at: Value, dtype: str, lanes: int, mask: Value | None = None) -> Value:
 
 
 def _widen(raw: Value, dtype: str) -> Value:
+    if dtype == "float32":
+        return raw.cast("bitcast", "float")
     if dtype == "float16":
         return raw.cast("bitcast", "half").cast("fpext", "float")
     return (raw.cast("zext", "i32") << 16).cast("bitcast", "float")
@@ -36,12 +39,45 @@ def store(at: Value, x: Value, dtype: str, mask: Value | None = None) -> None:
     at.store(x, mask)
 
 
+def _small_float(code: Value, bits: int) -> Value:
+    """An e2m1 or e4m3 number, from the low bits of each lane, by way of float16."""
+    code, sign = code.cast("trunc", "i16"), 1 << bits - 1
+    shift, factor = (9, 2.0**14) if bits == 4 else (7, 2.0**8)
+    return _widen((code & sign - 1) << shift | (code & sign) << 16 - bits, "float16") * factor
+
+
 class Format(NamedTuple):
-    """Plain numbers of `dtype`, or with `group`, integers with a scale and a bias of `dtype`."""
+    """Plain numbers of `dtype`, or with `group`, codes that share a scale.
+
+    Affine codes are integers, with a scale and a bias of `dtype`. In MLX's other modes they are
+    small floats and the scale is one byte, and `dtype` is that of the rest of the model.
+    """
 
     dtype: str
     bits: int
     group: int = 0
+    mode: str = "affine"
+
+    @property
+    def affine(self) -> bool:
+        return self.mode == "affine"
+
+    @property
+    def scale_size(self) -> int:
+        return SIZES[self.dtype] if self.affine else 1
+
+    def scales_size(self, count: Any) -> Any:
+        """The bytes of the scales of `count` elements."""
+        return count // self.group * self.scale_size if self.group else count * 0
+
+    def widen_scales(self, raw: Value) -> Value:
+        """Scales or biases, from integers of `scale_size` bytes."""
+        if self.affine:
+            return _widen(raw, self.dtype)
+        wide = raw.cast("zext", "i32")
+        return (
+            _small_float(wide, 8) if self.mode == "nvfp4" else (wide << 23).cast("bitcast", "float")
+        )
 
     @property
     def paired(self) -> bool:
@@ -70,7 +106,16 @@ class Format(NamedTuple):
         """What `decode` needs to know of the group that holds `element`."""
         if not self.group:
             return []
-        at = element // self.group * SIZES[self.dtype]
+        at, lanes = self.scales_size(element), element.code.lanes
+        if not self.affine:
+            count = max(2 * lanes // self.group, 1)
+            spread = (
+                (scales + at).load("i8", count).shuffle(i * count // lanes for i in range(lanes))
+            )
+            scale = self.widen_scales(spread)
+            if self._by_table(element.code):
+                return [element.code.vector([*E2M1, *(-x for x in E2M1)], "float") * scale]
+            return [scale]
         scale, bias = _broadcast(scales + at, self.dtype), _broadcast(biases + at, self.dtype)
         if self._by_table(element.code):
             levels = element.code.vector([i % (1 << self.bits) for i in range(16)], "float")
@@ -79,7 +124,7 @@ class Format(NamedTuple):
 
     def _by_table(self, c: Code) -> bool:
         """All of a group's values fit in one register, and one instruction looks them up."""
-        return self.bits <= 4 and "+avx512f" in c.target.features and c.lanes == 16
+        return self.bits <= 4 and self.group >= 32 and c.lanes == 16
 
     def decode(self, at: Value, scaling: list[Value]) -> list[Value]:
         """Two vectors of consecutive elements."""
@@ -99,6 +144,8 @@ class Format(NamedTuple):
         if self._by_table(c):
             lookup = "llvm.x86.avx512.permvar.sf.512"
             return [c.call(lookup, "float", lanes, scaling[0], level) for level in levels]
+        if not self.affine:
+            return [_small_float(x, bits) * scaling[0] for x in levels]
         return [(x & (1 << bits) - 1).cast("sitofp", "float").fma(*scaling) for x in levels]
 
     def in_order(self, at: Value, scaling: list[Value]) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Union
 
 Operand = Union["Value", int, float]
-FLOATS = {"half": "f16", "float": "f32", "double": "f64"}
+FLOATS = {"half": "f16", "float": "f32", "double": "f64", "bfloat": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,13 @@ class Target:
     features: str
     lanes: int  # Floats in a vector register.
     registers: int
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86")
 
 
 def _type(kind: str, lanes: int) -> str:
@@ -157,10 +164,46 @@ class Value:
         else:
             self.code.call(f"llvm.masked.store.{value.suffix}.p0", "void", 0, value, self, mask)
 
-    def prefetch(self) -> None:
-        """Start reading a cache line. Any address is allowed."""
-        flags = (self.code.constant(n, "i32") for n in (0, 3, 1))
+    def prefetch(self, once: bool = False) -> None:
+        """Start reading a cache line, at any address. One needed `once` skips the outer caches."""
+        flags = (self.code.constant(n, "i32") for n in (0, 0 if once else 3, 1))
         self.code.call("llvm.prefetch.p0", "void", 0, self, *flags)
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """A power of two of equal vectors, as one."""
+    if len(parts) == 1:
+        return parts[0]
+    a, b = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return a.shuffle(range(2 * a.lanes), b)
+
+
+def transposed_fours(rows: list[Value]) -> list[Value]:
+    """Four vectors of 32-bit elements, with each square of four lanes transposed by itself."""
+    lanes = rows[0].lanes
+
+    def interleaved(a: Value, b: Value, run: int) -> list[Value]:
+        picks = (0, lanes, 1, lanes + 1) if run == 1 else (0, 1, lanes, lanes + 1)
+        low = [at + pick for at in range(0, lanes, 4) for pick in picks]
+        return [a.shuffle((i + half for i in low), b) for half in (0, 2)]
+
+    ab, cd = interleaved(rows[0], rows[1], 1), interleaved(rows[2], rows[3], 1)
+    return [x for i in (0, 1) for x in interleaved(ab[i], cd[i], 2)]
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """The columns of 4, 8 or 16 rows of 32-bit elements, which have 4 to as many lanes."""
+    lanes, count = len(rows), rows[0].lanes
+    vectors = [joined(rows[r::count]) for r in range(count)]
+    vectors = [x for at in range(0, count, 4) for x in transposed_fours(vectors[at : at + 4])]
+    for bit in (4, 8):
+        if bit < count:
+            low = [i - bit + lanes if i & bit else i for i in range(lanes)]
+            vectors = [
+                vectors[r & ~bit].shuffle((i + (r & bit) for i in low), vectors[r | bit])
+                for r in range(count)
+            ]
+    return vectors
 
 
 class Variable:
@@ -230,6 +273,10 @@ class Code:
     def floats(self, number: float) -> Value:
         return self.constant(number, "float", self.lanes)
 
+    def first(self, count: Value, lanes: int) -> Value:
+        """A mask of the first `count` lanes."""
+        return self.vector(range(lanes), "i32") < count.cast("trunc", "i32")
+
     def stack(self, of: str) -> Value:
         slot = Value(self, "ptr", 0, f"%s{len(self._entry)}")
         self._entry.append(f"{slot.name} = alloca {of}, align 64")
@@ -271,7 +318,4 @@ class Code:
         for at in self.range(0, whole, self.lanes):
             yield at, None
         with self.when(whole < count):
-            yield (
-                whole,
-                self.vector(range(self.lanes), "i32") < (count - whole).cast("trunc", "i32"),
-            )
+            yield whole, self.first(count - whole, self.lanes)

@@ -1,5 +1,6 @@
 """Compiles kernels when first used, and keeps the machine code in the user's cache folder."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -28,6 +29,9 @@ def host() -> Target | None:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if triple.startswith("aarch64"):
         lanes, registers = 4, 32
+        with contextlib.suppress(OSError):  # LLVM does not report these two.
+            flags = Path("/proc/cpuinfo").read_text().split()
+            features.update(dotprod="asimddp" in flags, bf16="bf16" in flags)
     elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
         lanes, registers = 16, 32
     elif all(features.get(name) for name in ("avx2", "fma", "f16c")):
@@ -106,7 +110,8 @@ class Kernel:
     def address(self, variant: tuple[Any, ...] = ()) -> int:
         with _lock:
             if variant not in self._addresses:
-                name = f"{self._write.__name__}_{xxhash.xxh3_64_hexdigest(repr(variant).encode())}"
+                identity = repr((self._write.__module__, variant)).encode()
+                name = f"{self._write.__name__}_{xxhash.xxh3_64_hexdigest(identity)}"
                 made = remembered(
                     "kernels",
                     f"{_version()}-{name}",

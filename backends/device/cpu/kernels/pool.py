@@ -59,7 +59,7 @@ def _execute(c: Code, command: Value, task: Value) -> None:
 
 
 def _now(c: Code) -> Value:
-    if c.target.triple.startswith("x86"):
+    if c.target.x86:
         c.call("llvm.x86.sse2.pause", "void", 0)
     reading = c.stack("[2 x i64]")
     c.call("clock_gettime", "i32", 0, c.constant(time.CLOCK_MONOTONIC, "i32"), reading)
