@@ -1,7 +1,7 @@
 import { type ChildProcessWithoutNullStreams, spawn } from "node:child_process";
 import type { Socket } from "node:net";
 import { createInterface } from "node:readline";
-import { abortError, closedError, DriverError, throwIfAborted } from "./errors.js";
+import { abortError, closedError, DriverError, reportedError, throwIfAborted } from "./errors.js";
 import type { Ending, Request, StreamEvent } from "./events.js";
 import { FrameReader } from "./frames.js";
 import { encodeRequest, type Limits } from "./limits.js";
@@ -112,7 +112,7 @@ export class Connection {
     }
     if (event.type === "done") this.#take(event.id)?.resolve(event);
     else if (event.type === "error") {
-      this.#take(event.id)?.reject(new DriverError(event.code, event.error));
+      this.#take(event.id)?.reject(reportedError(event));
     } else {
       try {
         this.#calls.get(event.id)?.onEvent?.(event);

@@ -13,6 +13,10 @@ export class DriverError extends Error {
   partial?: PartialResult;
   /** The history that a tool loop had reached, with a result for every call in it. */
   messages?: Message[];
+  /** With `context_overflow`: how many tokens the prompt has at least. */
+  prompt_tokens?: number;
+  /** With `context_overflow`: how many tokens the model's context holds. */
+  context_length?: number;
 
   constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
     super(message, options);
@@ -20,6 +24,12 @@ export class DriverError extends Error {
     // Libraries recognise a cancellation by this name.
     this.name = code === "aborted" ? "AbortError" : "DriverError";
   }
+}
+
+export function reportedError(event: wire.Error): DriverError {
+  const { code, error, prompt_tokens, context_length } = event;
+  const counts = code === "context_overflow" ? { prompt_tokens, context_length } : {};
+  return Object.assign(new DriverError(code, error), counts);
 }
 
 export function abortError(signal: AbortSignal): DriverError {

@@ -10,7 +10,8 @@ export type Request =
   | wire.Capabilities
   | wire.Ready
   | wire.Stats;
-export type StreamEvent = wire.Progress | wire.Reasoning | wire.Text | wire.ToolCall;
+export type StreamEvent =
+  wire.Progress | wire.Reasoning | wire.Text | wire.ToolCallDelta | wire.ToolCall;
 export type Ending = { id: number } & (wire.Finished | wire.Result);
 
 export interface Progress {

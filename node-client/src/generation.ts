@@ -43,7 +43,7 @@ export class Generation<T = undefined> implements AsyncIterable<string> {
     return this.#iterate((event) => (event.type === "text" && event.text) || undefined);
   }
 
-  /** Progress, reasoning, text and tool calls, in order. */
+  /** Progress, reasoning, text, pieces of tool calls and whole ones, in order. */
   events(): AsyncIterableIterator<StreamEvent> {
     return this.#iterate((event) => event);
   }

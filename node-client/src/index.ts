@@ -5,6 +5,7 @@ export type { Conversation, Image, Message, Part } from "./messages.js";
 export { type LoadOptions, load, type Model } from "./model.js";
 export type {
   CallOptions,
+  CompleteOptions,
   GenerateOptions,
   PrefillOptions,
   PromptOptions,

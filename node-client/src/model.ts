@@ -5,6 +5,7 @@ import { Generation } from "./generation.js";
 import type { Conversation } from "./messages.js";
 import {
   type CallOptions,
+  type CompleteOptions,
   chatRequest,
   completeRequest,
   type GenerateOptions,
@@ -27,7 +28,10 @@ export interface LoadOptions extends DriverOptions {
 
 type MaybeSchema = Schema | undefined;
 type MaybeTools = readonly Tool[] | undefined;
-type Typed<S, T> = Omit<GenerateOptions, "schema" | "tools"> & { schema?: S; tools?: T };
+type Typed<S, T, Options = GenerateOptions> = Omit<Options, "schema" | "tools"> & {
+  schema?: S;
+  tools?: T;
+};
 /** A model that has tools may call one instead of answering, and then there is no object. */
 type Output<S, T> = S extends undefined
   ? undefined
@@ -88,7 +92,7 @@ export class Model implements AsyncDisposable {
   /** Continues text or token ids as they are, with no chat template. */
   complete<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
     prompt: string | readonly number[],
-    options?: Typed<S, T>,
+    options?: Typed<S, T, CompleteOptions>,
   ): Promise<Result<Output<S, T>>> {
     return this.streamCompletion(prompt, options).result;
   }
@@ -96,7 +100,7 @@ export class Model implements AsyncDisposable {
   /** `complete`, as it is made. */
   streamCompletion<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
     prompt: string | readonly number[],
-    options: Typed<S, T> = {},
+    options: Typed<S, T, CompleteOptions> = {},
   ): Generation<Output<S, T>> {
     return new Generation(this.#driver, () => completeRequest(prompt, options), options);
   }
@@ -107,10 +111,10 @@ export class Model implements AsyncDisposable {
     return (await this.#ask<wire.TokenizeResult>(request, options)).token_ids;
   }
 
-  /** Computes the start of a conversation ahead of time, and saves it at `cache_path`. */
+  /** Computes the start of a conversation ahead of time, in memory or into `cache_path`. */
   async prefill(
     conversation: Conversation,
-    options: PrefillOptions,
+    options: PrefillOptions = {},
   ): Promise<wire.CachePrefillResult> {
     return this.#ask(prefillRequest(conversation, options), options);
   }

@@ -4,6 +4,7 @@ import { execFile } from "node:child_process";
 import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
+import { cudaExtra } from "./cuda.js";
 import { DriverError } from "./errors.js";
 
 export interface Environment {
@@ -17,16 +18,24 @@ export interface Python {
   bundled: boolean;
 }
 
+export interface Wants {
+  vision: boolean;
+  /** Whether to use an NVIDIA GPU if there is one. */
+  gpu: boolean;
+}
+
 /** The driver names this requirement when a checkpoint needs it. */
 export const VISION_EXTRA = "mlx-driver[vision]";
 const SUPPORTED_PYTHONS = ">=3.11,<3.14";
+// MLX's CPU and CUDA packages install the same library file, so CUDA needs the CPU one left out.
+const WITHOUT_CPU = "mlx-cpu; sys_platform == 'never'";
 const DIST = new URL("../dist/", import.meta.url);
 
 const run = promisify(execFile);
 
 export async function findPython(
   chosen: string | undefined,
-  vision: boolean,
+  { vision, gpu }: Wants,
   where: Environment & { signal: AbortSignal },
   onInstall: () => void,
 ): Promise<Python> {
@@ -34,11 +43,15 @@ export async function findPython(
   if (path) return { path, bundled: false };
 
   const requirement = `${vision ? VISION_EXTRA : "mlx-driver"} @ ${bundledWheel()}`;
+  const cuda = gpu ? await cudaExtra(where) : undefined;
+  const backend = cuda ? ["--with", `mlx[${cuda}]`, "--overrides", "-"] : [];
   // uv only names the interpreter, so that the driver is Node's own child and not uv's.
   const uv = async (...flags: string[]) => {
     const tool = ["tool", "run", ...flags, "--python", SUPPORTED_PYTHONS, "--from", requirement];
     const print = ["python", "-c", "import sys; print(sys.executable)"];
-    return (await run("uv", [...tool, ...print], where)).stdout.trim();
+    const running = run("uv", [...tool, ...backend, ...print], where);
+    running.child.stdin?.on("error", () => {}).end(WITHOUT_CPU);
+    return (await running).stdout.trim();
   };
   try {
     // Offline first: once installed, a start needs no network.

@@ -43,9 +43,12 @@ export interface GenerateOptions
   schema?: Schema;
 }
 
+export interface CompleteOptions extends GenerateOptions, Pick<wire.Generate, "suffix"> {}
+
 export interface PrefillOptions
   extends PromptOptions,
-    Pick<wire.CachePrefill, "cache_path" | "base_cache_path" | "trim_to_tokens"> {}
+    Pick<wire.CachePrefill, "cache_path" | "base_cache_path" | "trim_to_tokens">,
+    Pick<wire.Options, "overflow"> {}
 
 const PATHS = new Set(["cache_path", "base_cache_path"]);
 const FIELDS = new Set([
@@ -67,11 +70,12 @@ export function chatRequest(conversation: Conversation, options: GenerateOptions
 
 export function completeRequest(
   prompt: string | readonly number[],
-  options: GenerateOptions,
+  { suffix, ...options }: CompleteOptions,
 ): wire.Generate {
   return {
     method: "generate",
     prompt: prompt as wire.Generate["prompt"],
+    suffix,
     images: options.images?.map(encodeImage),
     ...encodeOptions(options),
   };

@@ -11,7 +11,10 @@ export interface ToolCall {
 }
 
 export type Usage = Omit<wire.Finished, keyof Outcome | "type">;
-type Outcome = Pick<wire.Finished, "finish_reason" | "seed" | "logprobs" | "candidates">;
+type Outcome = Pick<
+  wire.Finished,
+  "finish_reason" | "seed" | "logprobs" | "candidates" | "dropped_messages"
+>;
 
 interface Content {
   text: string;
@@ -57,8 +60,9 @@ export class ResultBuilder {
   }
 
   finish(ending: wire.Finished & { id: number }): Result {
-    const { id, type, finish_reason, seed, logprobs, candidates, ...usage } = ending;
-    const outcome = { finish_reason, seed, logprobs, candidates };
+    const { id, type, finish_reason, seed, logprobs, candidates, dropped_messages, ...usage } =
+      ending;
+    const outcome = { finish_reason, seed, logprobs, candidates, dropped_messages };
     return { ...this.content(), object: undefined, ...outcome, usage };
   }
 }

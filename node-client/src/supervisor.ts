@@ -81,7 +81,8 @@ export class Supervisor {
     const { signal } = this.#closing;
     const { onProgress, onLog } = this.#options;
     const where = { ...this.#where, signal };
-    const python = await findPython(this.#options.python, this.#vision, where, () =>
+    const wants = { vision: this.#vision, gpu: this.#options.device !== "cpu" };
+    const python = await findPython(this.#options.python, wants, where, () =>
       onProgress?.({ stage: "install", done: 0, total: 0 }),
     );
     // Two copies of a model may not fit in memory.

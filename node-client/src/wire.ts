@@ -16,6 +16,8 @@ export const OPTION_NAMES = [
   "logprobs",
   "response_format",
   "tool_choice",
+  "stream_tool_calls",
+  "overflow",
   "max_reasoning_tokens",
   "template_args",
   "num_beams",
@@ -67,7 +69,7 @@ export interface CachePrefill {
    * @minItems 1
    */
   messages: Message[];
-  cache_path: string;
+  cache_path?: string | null;
   base_cache_path?: string | null;
   trim_to_tokens?: number | null;
   prefix_offsets?: number[] | null;
@@ -92,6 +94,8 @@ export interface Options {
   response_format?:
     (JsonSchemaFormat | JsonObjectFormat | RegexFormat | LarkFormat | TextFormat) | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool;
+  stream_tool_calls?: boolean;
+  overflow?: "drop_oldest" | "error";
   max_reasoning_tokens?: number | null;
   template_args?: {
     [k: string]: unknown;
@@ -293,6 +297,7 @@ export interface Completion {
   images?: string[];
   maxImageSize?: number;
   prompt: string | number[];
+  suffix?: string | null;
   cache_path?: string | null;
   cache_trim_tokens?: number | null;
 }
@@ -307,6 +312,8 @@ export interface Error {
     | "limit_exceeded"
     | "load_failed"
     | "unsupported";
+  prompt_tokens?: number | null;
+  context_length?: number | null;
 }
 export interface Finished {
   type: "done";
@@ -322,6 +329,7 @@ export interface Finished {
   cache_loaded?: boolean | null;
   logprobs?: Logprob[] | null;
   candidates?: Candidate[] | null;
+  dropped_messages?: number | null;
 }
 export interface Timings {
   queue_ms: number;
@@ -368,6 +376,7 @@ export interface Generate {
   images?: string[];
   maxImageSize?: number;
   prompt: string | number[];
+  suffix?: string | null;
   cache_path?: string | null;
   cache_trim_tokens?: number | null;
 }
@@ -481,4 +490,10 @@ export interface ToolCall {
     [k: string]: unknown;
   };
   call_id: string;
+}
+export interface ToolCallDelta {
+  type: "tool_call_delta";
+  call_id: string;
+  arguments: string;
+  name?: string | null;
 }

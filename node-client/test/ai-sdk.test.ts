@@ -77,6 +77,22 @@ test.each([generateText, streamText])("a tool loop runs to its answer: %o", asyn
   expect(second?.text).toBe(direct.text);
 });
 
+test("a tool's input streams in pieces that join to the call", async () => {
+  const tools = { weather: tool({ inputSchema: City }) };
+  const result = streamText({ ...settings(120), prompt: "Cold?", tools, toolChoice: "required" });
+  const parts = (await collect(result.fullStream)).filter(({ type }) => type.startsWith("tool-"));
+  const [{ toolCallId: id, input } = { toolCallId: "", input: "" }] = await result.toolCalls;
+  const own = parts.slice(
+    0,
+    parts.findIndex(({ type }) => type === "tool-call"),
+  );
+  expect(own[0]).toMatchObject({ type: "tool-input-start", id, toolName: "weather" });
+  expect(own.at(-1)).toMatchObject({ type: "tool-input-end", id });
+  const pieces = own.flatMap((part) => (part.type === "tool-input-delta" ? [part.delta] : []));
+  expect(pieces.length).toBeGreaterThan(1);
+  expect(JSON.parse(pieces.join(""))).toEqual(input);
+});
+
 test("provider options reach the driver, and reasoning streams as reasoning", async () => {
   const options = { primer: "<think>", max_reasoning_tokens: 4 };
   const direct = await model().chat("hi", { ...greedy(12), ...options });

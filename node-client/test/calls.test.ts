@@ -88,6 +88,35 @@ test("a prefilled file serves another process, and both steps report progress", 
   expect(usage.cached_tokens).toBe(token_count);
 });
 
+test("a prefill with no path warms memory", async () => {
+  const system: Message = { role: "system", content: "Be warm. ".repeat(50) };
+  const { token_count } = await model().prefill([system]);
+  const { usage } = await model().chat([system, { role: "user", content: "Why?" }], greedy(1));
+  expect(usage.cached_tokens).toBeGreaterThanOrEqual(token_count - 1);
+  expect(token_count).toBeGreaterThan(450);
+});
+
+test("a talk past the context fails with both counts, or drops its oldest turns", async () => {
+  const history: Message[] = [
+    { role: "user", content: "x".repeat(33_000) },
+    { role: "assistant", content: "I see." },
+    { role: "user", content: "And now?" },
+  ];
+  const { prompt_tokens, context_length } = await failure(model().chat(history));
+  expect(context_length).toBe(32_768);
+  expect(prompt_tokens).toBeGreaterThanOrEqual(32_768);
+  const reply = await model().chat(history, { ...greedy(4), overflow: "drop_oldest" });
+  expect(reply.dropped_messages).toBe(2);
+  expect(reply.text).toBe((await model().chat("And now?", greedy(4))).text);
+});
+
+test("a suffix reaches the driver from complete, and chat has none", async () => {
+  const error = await failure(model().complete("def f(", { suffix: "): pass", ...greedy(1) }));
+  expect(error).toMatchObject({ code: "unsupported", message: expect.stringContaining("suffix") });
+  const options = { suffix: "x" } as GenerateOptions;
+  expect((await failure(model().chat("hi", options))).message).toBe("unknown option suffix");
+});
+
 describe("a bad call fails alone", () => {
   const cycle: Record<string, unknown> = {};
   cycle.self = cycle;

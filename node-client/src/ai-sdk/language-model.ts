@@ -40,7 +40,7 @@ export function languageModel(model: Model): LanguageModelV3 {
 
     async doStream(call) {
       const { messages, options, warnings } = convertCall(call);
-      const generation = model.stream(messages, options);
+      const generation = model.stream(messages, { stream_tool_calls: true, ...options });
       const parts = streamParts(generation, call.includeRawChunks);
       const stream = new ReadableStream<LanguageModelV3StreamPart>({
         start: (controller) => controller.enqueue({ type: "stream-start", warnings }),
@@ -60,25 +60,30 @@ async function* streamParts(
   generation: Generation<unknown>,
   raw = false,
 ): AsyncGenerator<LanguageModelV3StreamPart, void> {
-  let block: { type: "text" | "reasoning"; id: string } | undefined;
+  let block: { type: "text" | "reasoning" | "tool-input"; id: string } | undefined;
   let blocks = 0;
   try {
     for await (const event of generation.events()) {
       if (raw) yield { type: "raw", rawValue: event };
       if (event.type === "progress") continue;
-      if (block && block.type !== event.type) {
+      const callId = event.type === "tool_call_delta" ? event.call_id : undefined;
+      if (block && (callId === undefined ? block.type !== event.type : block.id !== callId)) {
         yield { type: `${block.type}-end`, id: block.id };
         block = undefined;
       }
       if (event.type === "tool_call") {
         yield toolCall({ ...event, id: event.call_id });
-        continue;
+      } else if (event.type === "tool_call_delta") {
+        const id = event.call_id;
+        if (!block) yield { type: "tool-input-start", id, toolName: event.name ?? "" };
+        block = { type: "tool-input", id };
+        if (event.arguments) yield { type: "tool-input-delta", id, delta: event.arguments };
+      } else {
+        const id: string = block?.id ?? String(blocks++);
+        if (!block) yield { type: `${event.type}-start`, id };
+        block = { type: event.type, id };
+        yield { type: `${event.type}-delta`, id, delta: event.text };
       }
-      if (!block) {
-        block = { type: event.type, id: String(blocks++) };
-        yield { type: `${block.type}-start`, id: block.id };
-      }
-      yield { type: `${block.type}-delta`, id: block.id, delta: event.text };
     }
     if (block) yield { type: `${block.type}-end`, id: block.id };
     yield { type: "finish", ...summary(await generation.result) };
@@ -94,8 +99,15 @@ function toolCall(call: ToolCall): LanguageModelV3ToolCall {
   return { type: "tool-call", toolCallId: call.id, toolName: call.name, input };
 }
 
-function summary({ finish_reason, usage, seed, candidates, logprobs }: Result<unknown>) {
-  const mlx: unknown = { ...usage, seed, candidates, logprobs };
+function summary({
+  finish_reason,
+  usage,
+  seed,
+  candidates,
+  logprobs,
+  dropped_messages,
+}: Result<unknown>) {
+  const mlx: unknown = { ...usage, seed, candidates, logprobs, dropped_messages };
   return {
     finishReason: { unified: FINISH_REASONS[finish_reason], raw: finish_reason },
     usage: {
