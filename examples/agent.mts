@@ -6,7 +6,7 @@ import { z } from "zod";
 const CELSIUS = { Lima: 23, Oslo: 14, Cairo: 31 };
 
 await using model = await load(process.argv[2] ?? "HuggingFaceTB/SmolLM2-360M-Instruct");
-const { text } = await model.runTools("What is the temperature in Oslo?", {
+const { object } = await model.runTools("What is the temperature in Oslo?", {
   tools: [
     {
       name: "temperature",
@@ -18,10 +18,11 @@ const { text } = await model.runTools("What is the temperature in Oslo?", {
       },
     },
   ],
-  // A model this small has to be made to use its tool. A larger one can choose from the start.
+  schema: z.object({ celsius: z.int().min(-90).max(60) }),
+  // A model this small has to be made to use its tool, and then to stop. A larger one can choose.
   tool_choice: "required",
-  max_steps: 4,
+  max_steps: 2,
   temperature: 0,
   max_tokens: 60,
 });
-console.log(text);
+console.log(JSON.stringify(object));

@@ -27,7 +27,8 @@ export function encodeConversation(
 ): { messages: wire.Message[]; images: string[] } {
   const images: string[] = [];
   const encodePart = (part: Part): wire.TextPart | wire.ImagePart => {
-    if (part?.type !== "image") return part;
+    // The driver itself reads the image parts of other APIs, which hold their own data.
+    if (part?.type !== "image" || "source" in part || "data" in part) return part;
     images.push(encodeImage(part.image));
     return { type: "image" };
   };

@@ -3,8 +3,7 @@ import type { PartialResult } from "./result.js";
 import type * as wire from "./wire.js";
 
 /** The protocol's codes, then those for failures that only the client can see. */
-export type ErrorCode =
-  wire.Error["code"] | "aborted" | "closed" | "crashed" | "incomplete_output" | "invalid_output";
+export type ErrorCode = wire.Error["code"] | "aborted" | "closed" | "crashed" | "incomplete_output";
 
 /** Every failure of a call. */
 export class DriverError extends Error {

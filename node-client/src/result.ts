@@ -13,7 +13,7 @@ export interface ToolCall {
 export type Usage = Omit<wire.Finished, keyof Outcome | "type">;
 type Outcome = Pick<
   wire.Finished,
-  "finish_reason" | "seed" | "logprobs" | "candidates" | "dropped_messages"
+  "finish_reason" | "stop_sequence" | "seed" | "logprobs" | "candidates" | "dropped_messages"
 >;
 
 interface Content {
@@ -60,9 +60,9 @@ export class ResultBuilder {
   }
 
   finish(ending: wire.Finished & { id: number }): Result {
-    const { id, type, finish_reason, seed, logprobs, candidates, dropped_messages, ...usage } =
-      ending;
-    const outcome = { finish_reason, seed, logprobs, candidates, dropped_messages };
+    const { id, type, finish_reason, stop_sequence, seed, ...rest } = ending;
+    const { logprobs, candidates, dropped_messages, ...usage } = rest;
+    const outcome = { finish_reason, stop_sequence, seed, logprobs, candidates, dropped_messages };
     return { ...this.content(), object: undefined, ...outcome, usage };
   }
 }

@@ -16,6 +16,7 @@ export const OPTION_NAMES = [
   "logprobs",
   "response_format",
   "tool_choice",
+  "parallel_tool_calls",
   "stream_tool_calls",
   "overflow",
   "max_reasoning_tokens",
@@ -94,6 +95,7 @@ export interface Options {
   response_format?:
     (JsonSchemaFormat | JsonObjectFormat | RegexFormat | LarkFormat | TextFormat) | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool;
+  parallel_tool_calls?: boolean | null;
   stream_tool_calls?: boolean;
   overflow?: "drop_oldest" | "error";
   max_reasoning_tokens?: number | null;
@@ -148,7 +150,7 @@ export interface FunctionName {
 }
 export interface Message {
   role: "assistant" | "developer" | "function" | "system" | "tool" | "user";
-  content?: string | (TextPart | ImagePart)[] | null;
+  content?: string | (TextPart | ImagePart | ToolResultPart)[] | null;
   reasoning_content?: string | null;
   tool_calls?: MessageToolCall[] | null;
   tool_call_id?: string | null;
@@ -160,6 +162,12 @@ export interface TextPart {
 }
 export interface ImagePart {
   type: "image";
+}
+export interface ToolResultPart {
+  type: "tool_result";
+  tool_use_id?: string | null;
+  content?: string | (TextPart | ImagePart)[];
+  is_error?: boolean;
 }
 export interface MessageToolCall {
   function: FunctionCall;
@@ -307,6 +315,7 @@ export interface Error {
   code:
     | "context_overflow"
     | "internal"
+    | "invalid_output"
     | "invalid_request"
     | "io_error"
     | "limit_exceeded"
@@ -329,6 +338,7 @@ export interface Finished {
   cache_loaded?: boolean | null;
   logprobs?: Logprob[] | null;
   candidates?: Candidate[] | null;
+  stop_sequence?: string | null;
   dropped_messages?: number | null;
 }
 export interface Timings {
@@ -388,7 +398,7 @@ export interface MemoryStats {
 }
 export interface Progress {
   type: "progress";
-  stage: "download" | "load" | "prefill";
+  stage: "compile" | "download" | "load" | "prefill";
   done: number;
   total: number;
 }

@@ -4,6 +4,7 @@ import { createProviderRegistry, generateText, Output, stepCountIs, streamText, 
 import { expect, test } from "vitest";
 import { z } from "zod";
 import { createMlx, mlx } from "../src/ai-sdk/index.js";
+import type { GenerateOptions, Model, StreamEvent } from "../src/index.js";
 import {
   BRIEF,
   collect,
@@ -77,20 +78,30 @@ test.each([generateText, streamText])("a tool loop runs to its answer: %o", asyn
   expect(second?.text).toBe(direct.text);
 });
 
-test("a tool's input streams in pieces that join to the call", async () => {
-  const tools = { weather: tool({ inputSchema: City }) };
-  const result = streamText({ ...settings(120), prompt: "Cold?", tools, toolChoice: "required" });
-  const parts = (await collect(result.fullStream)).filter(({ type }) => type.startsWith("tool-"));
-  const [{ toolCallId: id, input } = { toolCallId: "", input: "" }] = await result.toolCalls;
-  const own = parts.slice(
-    0,
-    parts.findIndex(({ type }) => type === "tool-call"),
-  );
-  expect(own[0]).toMatchObject({ type: "tool-input-start", id, toolName: "weather" });
-  expect(own.at(-1)).toMatchObject({ type: "tool-input-end", id });
-  const pieces = own.flatMap((part) => (part.type === "tool-input-delta" ? [part.delta] : []));
-  expect(pieces.length).toBeGreaterThan(1);
-  expect(JSON.parse(pieces.join(""))).toEqual(input);
+test("each call's input is a block of its own, closed even when it is cut short", async () => {
+  const events: StreamEvent[] = [
+    { type: "text", text: "Well" },
+    { type: "tool_call_delta", call_id: "a", name: "one", arguments: "" },
+    { type: "tool_call_delta", call_id: "a", arguments: "{}" },
+    { type: "tool_call", call_id: "a", name: "one", arguments: {} },
+    { type: "tool_call_delta", call_id: "b", name: "two", arguments: '{"x' },
+  ];
+  const result = await model().chat("hi", greedy(1));
+  const stream = (_: unknown, options: GenerateOptions) => ({
+    events: () => (options.stream_tool_calls ? events : []),
+    result,
+  });
+  const parts = await mlx({ stream } as unknown as Model).doStream({ prompt: [] });
+  expect((await collect(parts.stream)).slice(3, -1)).toEqual([
+    { type: "text-end", id: "0" },
+    { type: "tool-input-start", id: "a", toolName: "one" },
+    { type: "tool-input-delta", id: "a", delta: "{}" },
+    { type: "tool-input-end", id: "a" },
+    { type: "tool-call", toolCallId: "a", toolName: "one", input: "{}" },
+    { type: "tool-input-start", id: "b", toolName: "two" },
+    { type: "tool-input-delta", id: "b", delta: '{"x' },
+    { type: "tool-input-end", id: "b" },
+  ]);
 });
 
 test("provider options reach the driver, and reasoning streams as reasoning", async () => {

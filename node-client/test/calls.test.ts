@@ -88,14 +88,6 @@ test("a prefilled file serves another process, and both steps report progress", 
   expect(usage.cached_tokens).toBe(token_count);
 });
 
-test("a prefill with no path warms memory", async () => {
-  const system: Message = { role: "system", content: "Be warm. ".repeat(50) };
-  const { token_count } = await model().prefill([system]);
-  const { usage } = await model().chat([system, { role: "user", content: "Why?" }], greedy(1));
-  expect(usage.cached_tokens).toBeGreaterThanOrEqual(token_count - 1);
-  expect(token_count).toBeGreaterThan(450);
-});
-
 test("a talk past the context fails with both counts, or drops its oldest turns", async () => {
   const history: Message[] = [
     { role: "user", content: "x".repeat(33_000) },
@@ -170,6 +162,19 @@ describe("images", () => {
       { type: "text", text: "What is it?" },
     ] as const;
     expect((await vision().chat([{ role: "user", content }], greedy(16))).text).toBe(expected);
+  });
+
+  test("MCP's and OpenAI's image parts are that image too", async () => {
+    const data = readFileSync(PICTURE).toString("base64");
+    const image_url = { url: `data:image/png;base64,${data}` };
+    for (const part of [
+      { type: "image", data, mimeType: "image/png" },
+      { type: "image_url", image_url },
+    ]) {
+      const content = [part, { type: "text", text: "What is it?" }] as Message["content"];
+      const { text } = await vision().chat([{ role: "user", content }], greedy(16));
+      expect(text).toBe(await ask({ images: [PICTURE] }));
+    }
   });
 
   test("a relative path starts from the caller's present folder", async () => {

@@ -12,7 +12,7 @@ const typescript = (name: string) => output("npm", "run", "-s", "example", join(
 test("the agent calls its tool and answers from the result", async () => {
   const [call, ...answer] = (await typescript("agent.mts")).split("\n");
   expect(call).toMatch(/^temperature.*Oslo/);
-  expect(answer.join()).toContain("14");
+  expect(JSON.parse(answer.join(""))).toEqual({ celsius: 14 });
 });
 
 test("extraction finds the facts in the note", async () => {
