@@ -183,7 +183,7 @@ export interface FunctionCall {
       };
 }
 export interface CachePrefillResult {
-  cache_path: string;
+  cache_path?: string | null;
   token_count: number;
   cached_tokens: number;
   prefix_offsets?: number[] | null;
@@ -308,6 +308,12 @@ export interface Completion {
   suffix?: string | null;
   cache_path?: string | null;
   cache_trim_tokens?: number | null;
+}
+export interface EngineStats {
+  device: string;
+  attention: string;
+  shortcuts: string[];
+  failed: string[];
 }
 export interface Error {
   type: "error";
@@ -468,6 +474,7 @@ export interface StatsResult {
   queue: QueueStats;
   steps: number;
   computed_tokens: number;
+  engine: EngineStats;
 }
 export interface Text {
   type: "text";

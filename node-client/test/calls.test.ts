@@ -47,6 +47,12 @@ test("a primer opens the reply, and so the message", async () => {
   expect(message.content).toMatch(/^It is.{3}$/);
 });
 
+test("the stop string that ended a reply is reported", async () => {
+  const { text } = await model().chat("hi", greedy(6));
+  const stop = text.slice(3);
+  expect((await model().chat("hi", { ...greedy(9), stop })).stop_sequence).toBe(stop);
+});
+
 test("the reported seed repeats a sampled reply", async () => {
   const first = await model().chat("hi", { max_tokens: 30 });
   expect((await model().chat("hi", { max_tokens: 30, seed: first.seed })).text).toBe(first.text);
@@ -86,6 +92,14 @@ test("a prefilled file serves another process, and both steps report progress", 
   const question = [system, { role: "user", content: "Why?" } as const];
   const { usage } = await other.chat(question, { ...greedy(2), cache_path });
   expect(usage.cached_tokens).toBe(token_count);
+});
+
+test("a prefill with no path warms memory", async () => {
+  const system: Message = { role: "system", content: "Be warm. ".repeat(50) };
+  const { token_count } = await model().prefill([system]);
+  const { usage } = await model().chat([system, { role: "user", content: "Why?" }], greedy(1));
+  expect(usage.cached_tokens).toBeGreaterThanOrEqual(token_count - 1);
+  expect(token_count).toBeGreaterThan(450);
 });
 
 test("a talk past the context fails with both counts, or drops its oldest turns", async () => {
