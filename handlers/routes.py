@@ -13,6 +13,7 @@ from mlx_driver.handlers import (
     tokenize,
 )
 from mlx_driver.handlers.session import Session
+from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.protocol import requests
 from mlx_driver.utils.protocol.events import Reply
 
@@ -32,4 +33,6 @@ _HANDLERS: dict[type[requests.Request], Callable[[Session, Any, Reply], None]] =
 
 def handle(session: Session, request: requests.Request, reply: Reply) -> None:
     """Raises before anything is sent. Otherwise `reply` gets its ending, maybe from the engine."""
+    if type(request) not in _HANDLERS:
+        raise DriverError("this model does not have that method", "unsupported")
     _HANDLERS[type(request)](session, request, reply)

@@ -15,7 +15,7 @@ from mlx_driver.utils.chat.special_tokens import (
 from mlx_driver.utils.chat.traits import TemplateTraits, tag, tags_in
 from mlx_driver.utils.protocol.limits import LIMITS, Limits
 
-ModelKind = Literal["lm", "vlm"]
+ModelKind = Literal["lm", "vlm", "embedding", "reranker"]
 
 _ROLES = ("system", "user", "assistant", "tool", "function")
 _PREVIEW = {"system": "Answer briefly.", "user": "Hello!", "assistant": "Hello. How can I help?"}

@@ -14,6 +14,7 @@ from mlx_driver.utils.protocol.requests import (
     PromptRequest,
     Request,
     RequestId,
+    Score,
     Tokenize,
 )
 from mlx_driver.utils.protocol.spellings import options, tools
@@ -69,7 +70,7 @@ def decode(value: dict[str, Any]) -> Request:
     if issubclass(kind, PromptRequest):
         value = _respelled(value, kind.__struct_fields__)
     request = _convert(value, kind)
-    if isinstance(request, ConversationRequest | Tokenize) and request.messages:
+    if isinstance(request, ConversationRequest | Tokenize | Score) and request.messages:
         # Added last, so that an error names a message by its place in what the host sent.
         given = _convert({key: value.get(key) for key in _INSTRUCTIONS}, _Instructions)
         texts = (given.system, given.instructions)

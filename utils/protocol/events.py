@@ -50,6 +50,7 @@ class Meta(Struct, omit_defaults=True):
     timings: Timings
     cache_loaded: bool | None = None
     logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None
     candidates: list[Candidate] | None = None
     stop_sequence: str | None = None
     dropped_messages: int | None = None

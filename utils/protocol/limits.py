@@ -18,6 +18,7 @@ class Limits(Struct, frozen=True):
     stop_strings: int = 64
     stop_string_length: int = 1024
     logprobs: int = 20
+    texts: int = 16384
 
 
 LIMITS = Limits()

@@ -106,6 +106,7 @@ class Options(Struct):
     seed: int | None = None
     stop: str | list[str] = []
     logprobs: Count | None = None
+    prompt_logprobs: Count | None = None
     response_format: ResponseFormat | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
@@ -178,6 +179,25 @@ class Completion(Generate, tag="completion", kw_only=True):
     pass
 
 
+class Score(PromptRequest, tag="score", kw_only=True):
+    prompt: str | list[int] | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    continuations: list[str | list[int]]
+
+
+class Embed(Request, tag="embed", kw_only=True):
+    input: str | list[str]
+    prompt_name: str | None = None
+    dimensions: Positive | None = None
+    truncate: bool = False
+
+
+class Rerank(Request, tag="rerank", kw_only=True):
+    query: str
+    documents: list[str]
+    truncate: bool = False
+
+
 class Capabilities(Request, tag="capabilities", kw_only=True):
     pass
 
@@ -206,6 +226,9 @@ METHODS: dict[str, type[Request]] = {
         FormatTest,
         Tokenize,
         CachePrefill,
+        Score,
+        Embed,
+        Rerank,
         Stats,
         Cancel,
     )

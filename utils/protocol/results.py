@@ -31,6 +31,30 @@ class CachePrefillResult(Struct, omit_defaults=True, kw_only=True):
     prefix_hashes: list[str] | None = None
 
 
+class EmbedResult(Struct):
+    embeddings: list[list[float]]
+    prompt_tokens: int
+
+
+class RerankResult(Struct):
+    """The model's raw scores, in the documents' order."""
+
+    scores: list[float]
+    prompt_tokens: int
+
+
+class ContinuationScore(Struct):
+    """`greedy` says whether each token of the continuation was the likeliest."""
+
+    logprob: float
+    token_count: int
+    greedy: bool
+
+
+class ScoreResult(Struct):
+    scores: list[ContinuationScore]
+
+
 class MemoryStats(Struct):
     """In bytes. `active` is the state of the requests that are running."""
 
