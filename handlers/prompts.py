@@ -65,17 +65,26 @@ def with_images(
     return language.prompter.encode(prompt, limit), None
 
 
+def _refuse_spare_tokens(language: Language, ids: list[int], media: Media | None) -> None:
+    """A tokenizer may have tokens past the embedding. Only an image's are never looked up there."""
+    config, rows = language.checkpoint.config, language.checkpoint.embedding_rows
+    image_id = config.get("image_token_id", config.get("image_token_index"))
+    for at, token in enumerate(ids):
+        if token >= rows and not (media and (token == image_id or media.runs_alone(at, [token]))):
+            raise DriverError(f"prompt: the model has no embedding for its token {token}")
+
+
 def encode(language: Language, request: PromptRequest, prompt: str | list[int]) -> Prompt:
     """The prompt, checked against the vocabulary and the context, with room for one more token."""
-    context, width = language.checkpoint.context_length, language.checkpoint.vocab_size
+    context, width = language.checkpoint.context_length, language.checkpoint.embedding_rows
     log.debug(f"prompt: {prompt!r}")
     if isinstance(prompt, list) and prompt and not 0 <= min(prompt) <= max(prompt) < width:
         raise DriverError(f"prompt: token ids must be from 0 to {width - 1}")
     ids, media = with_images(language, request, prompt, context)
     if not ids:
         raise DriverError("prompt: it holds no tokens")
-    if media is None and max(ids) >= width:  # Gemma 3's tokenizer has one token too many.
-        raise DriverError(f"prompt: the model has no embedding for its token {max(ids)}")
+    if max(ids) >= width:
+        _refuse_spare_tokens(language, ids, media)
     if len(ids) >= context:
         raise ContextOverflow(len(ids), context)
     return Prompt(ids, language.prompter.marks(ids), media)

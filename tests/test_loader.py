@@ -229,6 +229,21 @@ def test_spare_tokens_past_the_embedding_fail_only_the_prompt_that_uses_one(tiny
         assert len(host.generate(PROMPT, response_format=form).text) == 3
 
 
+def test_a_spare_token_is_refused_beside_an_image_too(tiny, tmp_path):
+    model = shutil.copytree(tiny("vlm"), tmp_path / "vlm")
+    rows = Checkpoint.resolve(str(model)).embedding_rows
+    added = json.loads((model / "tokenizer.json").read_text())["added_tokens"]
+    free = range(added[-1]["id"] + 1, rows + 1)
+    spare = [added[-1] | {"id": n, "content": f"<spare{n}>"} for n in free]
+    edit_json(model / "tokenizer.json", added_tokens=added + spare)
+    images = [str(Path(__file__).parents[1] / "examples" / "circle.png")]
+    with Host(model) as host:
+        request = {"images": images, "options": {"max_tokens": 2}}
+        refused = host.ask("generate", prompt=f"<image><spare{rows}>", **request)
+        assert f"no embedding for its token {rows}" in refused.error
+        assert host.ask("generate", prompt="<image>a", **request).type == "done"
+
+
 def test_the_embedding_is_measured_in_the_weights(model):
     """Llama 3.2 Vision reads eight more tokens than it writes."""
     tables = {"model.embed_tokens": 273, "position.embeddings": 9, "ngram.embeddings": 999}

@@ -14,6 +14,7 @@ import xxhash
 from tokenizers import Tokenizer
 
 from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.hub.model_files import without_boms
 from mlx_driver.utils.user_cache import remembered
 
 _FORMAT = 1
@@ -63,9 +64,10 @@ def _resolve(folder: Path, trust_remote_code: bool) -> _Entry:
 
     # An explicit False is what keeps transformers from asking on stdin.
     try:
-        resolved = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, local_files_only=True
-        )
+        with without_boms(folder) as readable:
+            resolved = AutoTokenizer.from_pretrained(
+                readable, trust_remote_code=trust_remote_code, local_files_only=True
+            )
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise

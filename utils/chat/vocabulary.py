@@ -112,7 +112,7 @@ def _jinja_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    found = {name: path.read_text("utf-8") for name, path in files.items() if path.exists()}
+    found = {name: path.read_text("utf-8-sig") for name, path in files.items() if path.exists()}
     stated = (
         found
         or _read_object(folder / "chat_template.json").get("chat_template")
