@@ -208,7 +208,8 @@ def anthropic_turns(server, model):
         {"city": CITY},
         True,
     )
-    result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sleet."}
+    found = {"type": "tool_reference", "tool_name": "weather"}
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": [found]}
     history = [user("Anthropic weather?"), assistant(first.content), user([result | mark])]
     second = server.anthropic.messages.create(
         **asked, max_tokens=9, system=briefing(2), tools=[tool], messages=history

@@ -46,6 +46,16 @@ def _system(given: Any) -> Any:
     return [block for block in given if not is_header(block)] if isinstance(given, list) else given
 
 
+def _readable(block: Any) -> Any:
+    """A client that searches its own tools names what it found, and adds that to `tools`."""
+    match block:
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return {"type": "text", "text": f"The tool {name} can now be called.\n"}
+        case {"type": "tool_result", "content": list(blocks)} | {"role": _, "content": list(blocks)}:
+            return block | {"content": [_readable(each) for each in blocks]}
+    return block
+
+
 def _primer(messages: list[Json]) -> str | None:
     """In this API, a last message from the assistant is the start of its reply."""
     match messages:
@@ -68,7 +78,8 @@ class Messages(Api):
     def __init__(self, body: Json, model: str) -> None:
         super().__init__(body, model)
         refuse_any(body, ("container", "mcp_servers"), "this server runs no tools itself")
-        messages = field(body, "messages", list[dict[str, Any]])
+        messages = [_readable(each) for each in field(body, "messages", list[dict[str, Any]])]
+        self.messages = messages
         request = {"method": "chat", "messages": messages, "system": _system(body.get("system"))}
         if (primer := _primer(messages)) is not None:
             request |= {"messages": messages[:-1], "primer": primer}
@@ -155,9 +166,8 @@ class Messages(Api):
 
 
 async def count_tokens(pool: Pool, body: Json) -> AsyncGenerator[Json]:
-    (request,) = Messages(body, name := pool.find(body.get("model"))).requests
+    api = Messages(body, name := pool.find(body.get("model")))
+    request = api.requests[0] | {"method": "tokenize", "messages": api.messages}
     async with pool.using(name) as model:
-        counted = await model.request(
-            request | {"method": "tokenize", "messages": body["messages"]}
-        )
+        counted = await model.request(request)
     yield {"input_tokens": counted["token_count"]}
