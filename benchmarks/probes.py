@@ -12,7 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from benchmarks import models
+from benchmarks import models, overhead
 from benchmarks.peers.base import Failure, Setup, Unavailable
 from benchmarks.peers.driver import Pipe
 from benchmarks.peers.libraries import CLIENT, tsx
@@ -82,5 +82,13 @@ PROBES: dict[str, tuple[str, Callable[[Path, Texts], dict[str, Readings]]]] = {
     "client": (
         "the Node client's own benchmark on a tiny model, paired rounds on 9 pairs of drivers",
         client,
+    ),
+    "ways-in": (
+        "the Python client and `serve` beside the raw pipe, in paired rounds, speculation off",
+        overhead.on_the_model,
+    ),
+    "ways-in-tiny": (
+        "the same on a tiny model, where their share of the work is as large as it gets",
+        overhead.on_a_tiny_model,
     ),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks import models, texts
-from benchmarks.peers import driver, libraries, servers
+from benchmarks.peers import clients, driver, libraries, servers
 from benchmarks.peers.base import Ask, Failure, Peer, Setup, Unavailable
 from benchmarks.probes import PROBES
 from benchmarks.report import figure
@@ -23,6 +23,8 @@ PEERS: dict[str, type[Peer]] = {
     "driver-serial": driver.Serial,
     "driver-stock-ops": driver.StockOps,
     "node": libraries.NodeClient,
+    "python": clients.Threads,
+    "serve": clients.Serve,
     "cli": driver.CommandLine,
     "llama-server": servers.LlamaServer,
     "mlx-lm": libraries.StockLm,

@@ -89,4 +89,16 @@ TARGETS = [
     _own("image, follow-up, small size", 20, "image-small", "first token, follow-up"),
     Target("Node client, 1 stream", 0.97, "client", "1 at once", "driver", "node"),
     Target("Node client, 8 streams", 0.97, "client", "8 at once", "driver", "node"),
+    *(
+        Target(f"{label}, {metric}{note}", goal, workload, metric, "driver", peer)
+        for label, peer, goal in (
+            ("Python client", "python", 0.97),
+            ("Python client on asyncio", "python-async", 0.97),
+            ("serve", "serve", 0.95),
+        )
+        for workload, note in (("ways-in", ""), ("ways-in-tiny", ", tiny model"))
+        for metric in ("1 at once", "8 at once")
+    ),
+    Target("agent run through the Python client", 0.97, "agent", "total", "driver", "python"),
+    Target("agent run through serve", 0.95, "agent", "total", "driver", "serve"),
 ]

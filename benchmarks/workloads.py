@@ -167,7 +167,7 @@ WORKLOADS = {
     "agent": Workload(
         "2,000-token system prompt with tools, 12 turns, 4 parallel side requests, one restart",
         partial(agent.run, system=2000, turns=12, side_tokens=32),
-        f"{FAST} {BLAS}",
+        f"{FAST} {BLAS} python serve",
         f"{STOCK} driver-no-speculation node mlx-lm-uncached",
         speculate=True,
         durable=True,
@@ -176,7 +176,7 @@ WORKLOADS = {
     "agent-small": Workload(
         "200-token system prompt, 3 turns, 2 parallel side requests, one restart",
         partial(agent.run, system=200, turns=3, side_tokens=12),
-        f"{FAST} node mlx-lm",
+        f"{FAST} node python serve mlx-lm",
         f"{BLAS} mlx-lm-server mlx-lm-uncached",
         speculate=True,
         durable=True,

@@ -81,6 +81,8 @@ def test_each_call_gives_what_the_pipe_gives(model, folder, driver, tmp_path):
     saved = model.prefill("Remember this.", cache_path=tmp_path / "prompt.cache")
     again = model.chat("Remember this.", cache_path=tmp_path / "prompt.cache", **GREEDY)
     assert (again.usage.cache_loaded, again.usage.cached_tokens) == (True, saved.token_count)
+    warmed = model.prefill("Keep this in memory.").token_count
+    assert model.chat("Keep this in memory.", **GREEDY).usage.cached_tokens == warmed
     assert model.stats().memory.weights == host.stats()["memory"]["weights"]
     assert model.capabilities()["model_kind"] == "lm"
 

@@ -55,3 +55,10 @@ def test_a_quantised_copy_loads_and_replaces_nothing(models, tiny, tmp_path):
         assert model.chat("Hi", max_tokens=2).usage.generation_tokens == 2
     assert "exists" in models("quantize", tiny("llama"), target).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+def test_a_cache_folder_lists_its_models_by_name(tiny, tmp_path):
+    with load(tiny("llama"), cache_dir=tmp_path) as model:
+        model.chat("Remember this. " * 40, max_tokens=1)
+    listing = subprocess.check_output(command("cache", "ls", "--cache-dir", tmp_path), text=True)
+    assert listing.splitlines()[1].rstrip().endswith(f"  {tiny('llama')}")

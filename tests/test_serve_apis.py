@@ -269,7 +269,6 @@ def test_a_message_may_be_prefilled_stopped_and_counted(server, names, host):
     assert server.anthropic.messages.count_tokens(**asked).input_tokens == tokens["token_count"]
 
 
-@pytest.mark.xfail(reason="the engine does not set stop_sequence yet")
 def test_a_message_names_the_sequence_that_stopped_it(server, names, host):
     stop = host.chat("Hi").text[8:12]
     asked = {"model": names.text, "messages": [user("Hi")], "max_tokens": 16, "extra_body": GREEDY}

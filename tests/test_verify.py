@@ -81,7 +81,9 @@ def test_a_sound_model_passes_with_a_table_and_a_report(tiny, recorded):
         "model.safetensors": hashlib.sha256(weights).hexdigest()
     }
     assert result.report["versions"]["mlx"] == metadata.version("mlx")
-    *rows, summary = result.process.stderr.splitlines()
+    *rows, engine, summary = result.process.stderr.splitlines()
+    used = result.report["engine"]
+    assert all(name in engine for name in (used["device"], used["attention"], *used["shortcuts"]))
     assert [row.partition("  ")[0] for row in rows] == list(result.detail)
     assert summary == "17 passed, 0 failed, 0 skipped"
 

@@ -6,14 +6,33 @@ and deadlock a loop that makes one. What waits is at most one reply.
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
 
 from mlx_driver.client.errors import DriverError
 
 Frame = dict[str, Any]
 ENDINGS = ("done", "error")
+# The least time between two wakings of one reader for text: a frame of a screen. Waking it for
+# each token of a fast model takes processor time from the model. The first text and the ending
+# never wait.
+PACE = 1 / 60
+
+
+class _Wait(NamedTuple):
+    """Until there are more than `seen` frames, the call ends, or `seconds` have passed."""
+
+    seen: float
+    wants_text: bool
+    seconds: float
+
+
+def _resolve(future: Any) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Call:
@@ -27,7 +46,7 @@ class Call:
         self.cancelled = False
         self.on_cancel: Callable[[], None] | None = None
         self._timeout = timeout
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = inf if timeout is None else time.monotonic() + timeout
         self._lock = threading.Lock()
         self._waiters: dict[Callable[[], object], bool] = {}
 
@@ -46,63 +65,70 @@ class Call:
             self.ended = frames[-1]["type"] in ENDINGS
             # A reader that only waits for the end is not woken for each token.
             urgent = self.ended or frames[0]["type"] == "progress"
-            for wake, wants_text in list(self._waiters.items()):
+            for wake, wants_text in self._waiters.copy().items():
                 if urgent or wants_text:
-                    del self._waiters[wake]
-                    wake()
+                    self._waiters.pop(wake, None)
+                    with suppress(RuntimeError):  # The reader's event loop has closed.
+                        wake()
 
     def fail(self, error: DriverError) -> None:
         self.put([{"type": "error", "error": str(error), "code": error.code}])
 
-    def after(self, seen: int, wants_text: bool) -> list[Frame]:
-        """Wait for the frames past the first `seen`. There are none once the ending was seen."""
-        gate = threading.Lock()
-        gate.acquire()
-        if self._enlist(seen, gate.release, wants_text):
-            left = self._time_left()
-            if not gate.acquire(timeout=-1 if left is None else left):
-                self._expire()
-        return self.frames[seen:]
+    def read(self, wants_text: bool) -> Iterator[list[Frame]]:
+        """All the frames, from the first, in the groups in which they have arrived."""
+        for step in self._steps(wants_text):
+            if isinstance(step, list):
+                yield step
+                continue
+            gate = threading.Lock()
+            gate.acquire()
+            with self._waiting(step, gate.release) as must_wait:
+                if must_wait:
+                    gate.acquire(timeout=min(step.seconds, threading.TIMEOUT_MAX))
 
-    async def after_async(self, seen: int, wants_text: bool) -> list[Frame]:
+    async def read_async(self, wants_text: bool) -> AsyncIterator[list[Frame]]:
         import asyncio  # Programs that use threads would pay for it at start-up.
 
         loop = asyncio.get_running_loop()
-        arrived = loop.create_future()
+        for step in self._steps(wants_text):
+            if isinstance(step, list):
+                yield step
+                continue
+            resolve = partial(_resolve, woken := loop.create_future())
+            with self._waiting(step, partial(loop.call_soon_threadsafe, resolve)) as must_wait:
+                if must_wait:
+                    timer = step.seconds < inf and loop.call_later(step.seconds, resolve)
+                    try:
+                        await woken
+                    finally:
+                        if timer:
+                            timer.cancel()
 
-        def resolve() -> None:
-            if not arrived.done():
-                arrived.set_result(None)
+    def _steps(self, wants_text: bool) -> Iterator[list[Frame] | _Wait]:
+        """A reader's logic, apart from how it waits."""
+        seen, next_at = 0, 0.0
+        while not (self.ended and seen == len(self.frames)):
+            now = time.monotonic()
+            if now >= self._deadline and not self.ended:
+                self.cancel()  # Nothing waits for the driver's answer, since it may be stuck.
+                self.fail(DriverError(f"{self.method} took more than {self._timeout} s", "timeout"))
+            elif now < next_at and not self.ended:
+                yield _Wait(inf, False, next_at - now)
+                next_at = 0.0
+            elif frames := self.frames[seen:]:
+                seen += len(frames)
+                if wants_text and frames[-1]["type"] != "progress":
+                    next_at = now + PACE
+                yield frames
+            else:
+                yield _Wait(seen, wants_text, self._deadline - now)
 
-        def wake() -> None:
-            with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-                loop.call_soon_threadsafe(resolve)
-
-        if self._enlist(seen, wake, wants_text):
-            left = self._time_left()
-            timer = None if left is None else loop.call_later(left, self._expire)
-            try:
-                await arrived
-            finally:
-                if timer:
-                    timer.cancel()
-        return self.frames[seen:]
-
-    def _enlist(self, seen: int, wake: Callable[[], object], wants_text: bool) -> bool:
-        if self._time_left() == 0:  # A reader that never has to wait is held to it too.
-            self._expire()
-        with self._lock:
-            if self.ended or len(self.frames) > seen:
-                return False
-            self._waiters[wake] = wants_text
-            return True
-
-    def _time_left(self) -> float | None:
-        if self._deadline is None:
-            return None
-        return min(max(self._deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
-
-    def _expire(self) -> None:
-        """This does not wait for the driver, which may be stuck."""
-        self.cancel()
-        self.fail(DriverError(f"{self.method} took more than {self._timeout} s", "timeout"))
+    @contextmanager
+    def _waiting(self, wait: _Wait, wake: Callable[[], object]) -> Iterator[bool]:
+        try:
+            with self._lock:
+                self._waiters[wake] = wait.wants_text
+                must_wait = not self.ended and len(self.frames) <= wait.seen
+            yield must_wait
+        finally:
+            self._waiters.pop(wake, None)  # Without the lock, since a finalizer may get here.

@@ -76,7 +76,7 @@ class Stream(_Reply[T_co]):
     def _read(self, pick: Callable[[Frame], Item | None] | None) -> Iterator[Item]:
         seen = 0
         try:
-            while frames := self._call.after(seen, pick is not None):
+            for frames in self._call.read(pick is not None):
                 self._report(seen := seen + len(frames))
                 if pick:
                     yield from filter(None, map(pick, frames))
@@ -122,7 +122,7 @@ class AsyncStream(_Reply[T_co]):
     ) -> AsyncGenerator[list[Item]]:
         seen = 0
         try:
-            while frames := await self._call.after_async(seen, pick is not None):
+            async for frames in self._call.read_async(pick is not None):
                 self._report(seen := seen + len(frames))
                 if pick and (items := list(filter(None, map(pick, frames)))):
                     yield items

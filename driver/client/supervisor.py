@@ -133,9 +133,7 @@ class Supervisor:
         return connection
 
     def _result(self, call: Call) -> Any:
-        seen = 0
-        while frames := call.after(seen, wants_text=False):
-            seen += len(frames)
+        for frames in call.read(wants_text=False):
             for event in map(event_from, frames):
                 if self._on_progress and isinstance(event, Progress):
                     self._on_progress(event)

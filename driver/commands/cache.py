@@ -47,12 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _ls(folder: Folder) -> None:
     groups: dict[str, list[Entry]] = defaultdict(list)
     tokens: dict[str, int] = defaultdict(int)
+    fingerprints: dict[str, str] = {}
     entries = folder.entries()
     for entry in reversed(entries):
         try:
             with Reader(entry.path) as reader:
                 model, _, code = reader.header.fingerprint.partition("-")
                 name = f"{model[:12]}-{code[:6]}"
+                fingerprints[name] = reader.header.fingerprint
                 tokens[name] += len(reader.keys)
         except FileNotFoundError:
             continue
@@ -62,8 +64,10 @@ def _ls(folder: Folder) -> None:
     rows = []
     for name, own in groups.items():
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(own[0].used_ns / 1e9))
-        rows.append((name, len(own), tokens[name], format_size(sum(e.nbytes for e in own)), used))
-    print_table(("FINGERPRINT", "FILES", "TOKENS", "SIZE", "LAST USED"), rows)
+        known = folder.model_name(fingerprints[name]) if name in fingerprints else None
+        size = format_size(sum(entry.nbytes for entry in own))
+        rows.append((name, len(own), tokens[name], size, used, known or "unknown"))
+    print_table(("FINGERPRINT", "FILES", "TOKENS", "SIZE", "LAST USED", "MODEL"), rows)
     total = format_size(sum(entry.nbytes for entry in entries))
     print(f"{len(entries)} files, {total} in {folder.path}")
 

@@ -93,7 +93,9 @@ class Endpoint:
                 body = await read(Request(scope, receive))
                 await _until_dropped(self._respond(body, send), receive)
             except RecursionError:
-                await refuse(scope, send, Refusal(400, "the body is past limits.nesting", "limit_exceeded"))
+                await refuse(
+                    scope, send, Refusal(400, "the body is past limits.nesting", "limit_exceeded")
+                )
             except (DriverError, Refusal) as error:
                 await refuse(scope, send, Refusal.of(error))
 

@@ -52,10 +52,14 @@ def run(args: argparse.Namespace) -> int:
         return 2
     except BrokenPipeError:  # Nobody reads the table, and the checks are unfinished.
         return 1
+    if engine := suite.engine:
+        used = f"{engine.device}, {engine.attention} attention; shortcuts: "
+        failed = f"; failed their probe: {', '.join(engine.failed)}" if engine.failed else ""
+        print(f"{'engine':24}{used}{', '.join(engine.shortcuts) or 'none'}{failed}", file=table)
     counts = Counter(outcome.status for outcome in suite.outcomes)
     print(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped", file=table)
     if args.json:
-        report = {"passed": not counts["fail"], "tolerance": suite.tolerance}
+        report = {"passed": not counts["fail"], "tolerance": suite.tolerance, "engine": engine}
         details = msgspec.structs.asdict(suite.provenance) | {"checks": suite.outcomes}
         sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(report | details)) + b"\n")
     return 1 if counts["fail"] else 0

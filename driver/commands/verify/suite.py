@@ -1,7 +1,7 @@
 """The checks, in order. Only one driver runs at a time, so a model needs to fit only once."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,9 +10,11 @@ from mlx_driver.commands.verify import agent, recording, refusals, text
 from mlx_driver.commands.verify.agreement import default_tolerance
 from mlx_driver.commands.verify.outcome import Outcome, Skip, attempt
 from mlx_driver.commands.verify.provenance import Provenance, provenance
+from mlx_driver.commands.verify.replies import PATIENCE
 from mlx_driver.commands.verify.runs import Runs, seeds
 from mlx_driver.commands.verify.subject import Subject, start
 from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.protocol.results import EngineStats
 from mlx_driver.utils.settings import Settings
 
 _DRAFT_BLOCK = 4
@@ -36,6 +38,7 @@ class Suite:
     ) -> None:
         self.outcomes: list[Outcome] = []
         self.tolerance = tolerance
+        self.engine: EngineStats | None = None
         self._settings = settings
         self._show = show
         self._weight_files: list[Path] = []
@@ -77,6 +80,8 @@ class Suite:
                 self._check("replay", again)
             if record:
                 self._check("record", partial(self._record, record, subject, runs))
+            with suppress(DriverError):  # Asked last, since some shortcuts are probed on first use.
+                self.engine = subject.driver.model.stats(timeout=PATIENCE).engine
         self._check("warm from memory", partial(self._warm, runs))
 
     def _record(self, path: Path, subject: Subject, runs: Runs) -> str:

@@ -51,7 +51,10 @@ def _readable(block: Any) -> Any:
     match block:
         case {"type": "tool_reference", "tool_name": str(name)}:
             return {"type": "text", "text": f"The tool {name} can now be called.\n"}
-        case {"type": "tool_result", "content": list(blocks)} | {"role": _, "content": list(blocks)}:
+        case {"type": "tool_result", "content": list(blocks)} | {
+            "role": _,
+            "content": list(blocks),
+        }:
             return block | {"content": [_readable(each) for each in blocks]}
     return block
 

@@ -1,0 +1,65 @@
+"""What each way in costs: its token rate as a share of the raw pipe's.
+
+Two processes of one driver differ by a few percent, and the machine drifts. So the ways take turns
+on the same requests, each turn is divided by the pipe's turn beside it, and all are started afresh
+several times.
+"""
+
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+from benchmarks import models
+from benchmarks.peers import clients
+from benchmarks.peers.base import Ask, Peer, Setup
+from benchmarks.peers.driver import Pipe
+from benchmarks.results import Readings, reading
+from benchmarks.texts import Texts, message
+
+WAYS: dict[str, type[Peer]] = {
+    "driver": Pipe,
+    "python": clients.Threads,
+    "python-async": clients.Tasks,
+    "serve": clients.Serve,
+}
+
+
+def _rate(peer: Peer, asks: list[Ask]) -> float:
+    start = perf_counter()
+    return sum(answer.generated for answer in peer.ask(asks)) / (perf_counter() - start)
+
+
+def _shares(
+    model: Path, texts: Texts, tokens: dict[int, int], starts: int, rounds: int
+) -> dict[str, Readings]:
+    shares: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for _ in range(starts):
+        with ExitStack() as running:
+            peers = {}
+            for name, kind in WAYS.items():
+                scratch = Path(running.enter_context(tempfile.TemporaryDirectory()))
+                peers[name] = peer = kind(Setup(model, scratch))
+                running.callback(peer.stop)
+                peer.start()
+            for streams, length in tokens.items():
+                asks = [Ask([message("user", x)], length) for x in texts.questions[:streams]]
+                for number in range(-1, rounds):  # The first round fills the caches.
+                    order = [*peers][:: -1 if number % 2 else 1]
+                    rates = {name: _rate(peers[name], asks) for name in order}
+                    for name in order if number >= 0 else ():
+                        shares[name, streams].append(rates[name] / rates["driver"])
+    return {
+        name: {f"{n} at once": reading(median(shares[name, n]), "x") for n in tokens}
+        for name in WAYS
+    }
+
+
+def on_the_model(model: Path, texts: Texts) -> dict[str, Readings]:
+    return _shares(model, texts, {1: 48, 8: 24}, starts=3, rounds=4)
+
+
+def on_a_tiny_model(_: Path, texts: Texts) -> dict[str, Readings]:
+    return _shares(models.random("llama"), texts, {1: 256, 8: 48}, starts=5, rounds=12)
