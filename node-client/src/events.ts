@@ -6,6 +6,9 @@ export type Request =
   | wire.Chat
   | wire.Generate
   | wire.Tokenize
+  | wire.Score
+  | wire.Embed
+  | wire.Rerank
   | wire.CachePrefill
   | wire.Capabilities
   | wire.Ready

@@ -6,9 +6,12 @@ export { type LoadOptions, load, type Model } from "./model.js";
 export type {
   CallOptions,
   CompleteOptions,
+  EmbedOptions,
   GenerateOptions,
   PrefillOptions,
+  Prompt,
   PromptOptions,
+  RerankOptions,
   Tool,
 } from "./requests.js";
 export type { PartialResult, Result, ToolCall, Usage } from "./result.js";

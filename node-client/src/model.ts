@@ -1,5 +1,6 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
+import { DriverError } from "./errors.js";
 import { progressListener, type Request } from "./events.js";
 import { Generation } from "./generation.js";
 import type { Conversation } from "./messages.js";
@@ -8,10 +9,16 @@ import {
   type CompleteOptions,
   chatRequest,
   completeRequest,
+  type EmbedOptions,
+  embedRequest,
   type GenerateOptions,
   type PrefillOptions,
+  type Prompt,
   type PromptOptions,
   prefillRequest,
+  type RerankOptions,
+  rerankRequest,
+  scoreRequest,
   type Tool,
   tokenizeRequest,
 } from "./requests.js";
@@ -91,7 +98,7 @@ export class Model implements AsyncDisposable {
 
   /** Continues text or token ids as they are, with no chat template. */
   complete<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
-    prompt: string | readonly number[],
+    prompt: Prompt,
     options?: Typed<S, T, CompleteOptions>,
   ): Promise<Result<Output<S, T>>> {
     return this.streamCompletion(prompt, options).result;
@@ -99,10 +106,36 @@ export class Model implements AsyncDisposable {
 
   /** `complete`, as it is made. */
   streamCompletion<S extends MaybeSchema = undefined, T extends MaybeTools = undefined>(
-    prompt: string | readonly number[],
+    prompt: Prompt,
     options: Typed<S, T, CompleteOptions> = {},
   ): Generation<Output<S, T>> {
     return new Generation(this.#driver, () => completeRequest(prompt, options), options);
+  }
+
+  /** How likely each continuation is, after text or ids as they are, or after messages. */
+  async score(
+    input: Prompt | Conversation,
+    continuations: readonly Prompt[],
+    options: PromptOptions = {},
+  ): Promise<wire.ScoreResult> {
+    return this.#ask(scoreRequest(input, continuations, options), options);
+  }
+
+  /** A vector for each text, from an embedding model. */
+  async embed(
+    input: string | readonly string[],
+    options: EmbedOptions = {},
+  ): Promise<wire.EmbedResult> {
+    return this.#ask(embedRequest(input, options), options);
+  }
+
+  /** A reranking model's raw score for each document, in the documents' order. */
+  async rerank(
+    query: string,
+    documents: readonly string[],
+    options: RerankOptions = {},
+  ): Promise<wire.RerankResult> {
+    return this.#ask(rerankRequest(query, documents, options), options);
   }
 
   /** The token ids of a text, or of messages under the chat template. */
@@ -137,8 +170,20 @@ export class Model implements AsyncDisposable {
   }
 
   async #ask<T>(request: Request, { signal, onProgress }: CallOptions): Promise<T> {
+    // Copied before the first await, since callers go on to change their lists.
+    const own = Object.entries(request).map(([key, value]) => [
+      key,
+      Array.isArray(value) ? [...value] : value,
+    ]);
     const connection = await this.#driver.connect(signal);
-    const { ending } = connection.send(request, progressListener(onProgress), signal);
-    return ((await ending) as wire.Result).result as T;
+    const { ending } = connection.send(
+      Object.fromEntries(own),
+      progressListener(onProgress),
+      signal,
+    );
+    const ended = await ending;
+    if ("result" in ended) return ended.result as T;
+    // A driver that is told to stop cancels what it is working on.
+    throw new DriverError("crashed", "the driver was stopped before it answered");
   }
 }

@@ -50,6 +50,15 @@ export interface PrefillOptions
     Pick<wire.CachePrefill, "cache_path" | "base_cache_path" | "trim_to_tokens">,
     Pick<wire.Options, "overflow"> {}
 
+export interface EmbedOptions
+  extends CallOptions,
+    Pick<wire.Embed, "prompt_name" | "dimensions" | "truncate"> {}
+
+export interface RerankOptions extends CallOptions, Pick<wire.Rerank, "truncate"> {}
+
+/** Text or token ids. */
+export type Prompt = string | readonly number[];
+
 const PATHS = new Set(["cache_path", "base_cache_path"]);
 const FIELDS = new Set([
   "reasoning_effort",
@@ -69,7 +78,7 @@ export function chatRequest(conversation: Conversation, options: GenerateOptions
 }
 
 export function completeRequest(
-  prompt: string | readonly number[],
+  prompt: Prompt,
   { suffix, ...options }: CompleteOptions,
 ): wire.Generate {
   return {
@@ -91,6 +100,34 @@ export function tokenizeRequest(input: Conversation, options: PromptOptions): wi
 
 export function prefillRequest(conversation: Conversation, options: PrefillOptions) {
   return { ...chatRequest(conversation, options), method: "cache_prefill" } as wire.CachePrefill;
+}
+
+export function scoreRequest(
+  input: Prompt | Conversation,
+  continuations: readonly Prompt[],
+  options: PromptOptions,
+): wire.Score {
+  const raw = typeof input === "string" || typeof input?.[0] === "number";
+  const source = raw
+    ? { prompt: input, images: options.images?.map(encodeImage) }
+    : encodeConversation(input as Conversation, options.images);
+  return { method: "score", ...source, continuations, ...encodeOptions(options) } as wire.Score;
+}
+
+export function embedRequest(input: string | readonly string[], options: EmbedOptions) {
+  const fields = only(options, ["prompt_name", "dimensions", "truncate"]);
+  return { method: "embed", input, ...fields } as wire.Embed;
+}
+
+export function rerankRequest(query: string, documents: readonly string[], options: RerankOptions) {
+  return { method: "rerank", query, documents, ...only(options, ["truncate"]) } as wire.Rerank;
+}
+
+/** The fields of a request that has no `options`. */
+function only({ signal, onProgress, ...fields }: CallOptions, known: string[]): object {
+  const unknown = Object.keys(fields).find((name) => !known.includes(name));
+  if (unknown) throw new DriverError("invalid_request", `unknown option ${unknown}`);
+  return fields;
 }
 
 /** Sorts flat options into the request's own fields and its `options`. */

@@ -13,7 +13,13 @@ export interface ToolCall {
 export type Usage = Omit<wire.Finished, keyof Outcome | "type">;
 type Outcome = Pick<
   wire.Finished,
-  "finish_reason" | "stop_sequence" | "seed" | "logprobs" | "candidates" | "dropped_messages"
+  | "finish_reason"
+  | "stop_sequence"
+  | "seed"
+  | "logprobs"
+  | "prompt_logprobs"
+  | "candidates"
+  | "dropped_messages"
 >;
 
 interface Content {
@@ -61,8 +67,16 @@ export class ResultBuilder {
 
   finish(ending: wire.Finished & { id: number }): Result {
     const { id, type, finish_reason, stop_sequence, seed, ...rest } = ending;
-    const { logprobs, candidates, dropped_messages, ...usage } = rest;
-    const outcome = { finish_reason, stop_sequence, seed, logprobs, candidates, dropped_messages };
+    const { logprobs, prompt_logprobs, candidates, dropped_messages, ...usage } = rest;
+    const outcome = {
+      finish_reason,
+      stop_sequence,
+      seed,
+      logprobs,
+      prompt_logprobs,
+      candidates,
+      dropped_messages,
+    };
     return { ...this.content(), object: undefined, ...outcome, usage };
   }
 }

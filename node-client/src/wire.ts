@@ -14,6 +14,7 @@ export const OPTION_NAMES = [
   "seed",
   "stop",
   "logprobs",
+  "prompt_logprobs",
   "response_format",
   "tool_choice",
   "parallel_tool_calls",
@@ -92,6 +93,7 @@ export interface Options {
   seed?: number | null;
   stop?: string | string[];
   logprobs?: number | null;
+  prompt_logprobs?: number | null;
   response_format?:
     (JsonSchemaFormat | JsonObjectFormat | RegexFormat | LarkFormat | TextFormat) | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool;
@@ -216,7 +218,7 @@ export interface Capabilities {
 }
 export interface CapabilitiesResult {
   methods: string[];
-  model_kind: "lm" | "vlm";
+  model_kind: "embedding" | "lm" | "reranker" | "vlm";
   special_tokens: {
     [k: string]: SpecialToken | SpecialTokenPair;
   };
@@ -274,6 +276,7 @@ export interface Limits {
   stop_strings?: number;
   stop_string_length?: number;
   logprobs?: number;
+  texts?: number;
 }
 export interface Chat {
   method: "chat";
@@ -309,6 +312,23 @@ export interface Completion {
   cache_path?: string | null;
   cache_trim_tokens?: number | null;
 }
+export interface ContinuationScore {
+  logprob: number;
+  token_count: number;
+  greedy: boolean;
+}
+export interface Embed {
+  method: "embed";
+  id?: string | number | null;
+  input: string | string[];
+  prompt_name?: string | null;
+  dimensions?: number | null;
+  truncate?: boolean;
+}
+export interface EmbedResult {
+  embeddings: number[][];
+  prompt_tokens: number;
+}
 export interface EngineStats {
   device: string;
   attention: string;
@@ -343,6 +363,7 @@ export interface Finished {
   timings: Timings;
   cache_loaded?: boolean | null;
   logprobs?: Logprob[] | null;
+  prompt_logprobs?: (Logprob | null)[] | null;
   candidates?: Candidate[] | null;
   stop_sequence?: string | null;
   dropped_messages?: number | null;
@@ -440,9 +461,38 @@ export interface RenderResult {
   formatted_prompt: string | null;
   error?: string | null;
 }
+export interface Rerank {
+  method: "rerank";
+  id?: string | number | null;
+  query: string;
+  documents: string[];
+  truncate?: boolean;
+}
+export interface RerankResult {
+  scores: number[];
+  prompt_tokens: number;
+}
 export interface Result {
   type: "done";
   result: unknown;
+}
+export interface Score {
+  method: "score";
+  id?: string | number | null;
+  tools?: {
+    [k: string]: unknown;
+  }[];
+  reasoning_effort?: string | null;
+  primer?: string;
+  options?: Options;
+  images?: string[];
+  maxImageSize?: number;
+  prompt?: string | number[] | null;
+  messages?: Message[] | null;
+  continuations: (string | number[])[];
+}
+export interface ScoreResult {
+  scores: ContinuationScore[];
 }
 export interface Settings {
   model?: string;

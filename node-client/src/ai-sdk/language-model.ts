@@ -99,15 +99,9 @@ function toolCall(call: ToolCall): LanguageModelV3ToolCall {
   return { type: "tool-call", toolCallId: call.id, toolName: call.name, input };
 }
 
-function summary({
-  finish_reason,
-  usage,
-  seed,
-  candidates,
-  logprobs,
-  dropped_messages,
-}: Result<unknown>) {
-  const mlx: unknown = { ...usage, seed, candidates, logprobs, dropped_messages };
+function summary(result: Result<unknown>) {
+  const { text, reasoning, tool_calls, message, object, finish_reason, usage, ...rest } = result;
+  const mlx: unknown = { ...usage, ...rest };
   return {
     finishReason: { unified: FINISH_REASONS[finish_reason], raw: finish_reason },
     usage: {
