@@ -14,8 +14,7 @@ from mlx_driver.backends.engine.speculation.draft_model import DraftModel
 from mlx_driver.backends.engine.speculation.drafts import Drafts
 from mlx_driver.backends.engine.speculation.lookup import Lookup
 from mlx_driver.backends.engine.speculation.proposer import Proposer
-from mlx_driver.backends.engine.warm_up import Report, warm_up
-from mlx_driver.backends.model import patches
+from mlx_driver.backends.engine.warm_up import Report, compiling, warm_up
 from mlx_driver.backends.model.base import Backend
 from mlx_driver.backends.model.devices import choose_ops
 from mlx_driver.backends.model.loading import Prepare, load_text_model, select_device
@@ -59,11 +58,10 @@ def build_engine(
     drafter: Checkpoint | None,
     inbox: Inbox,
     writer: Writer,
-    compiling: Report,
+    report: Report,
     group: ProcessGroup | None = None,
 ) -> Engine:
     """Call this on the thread that will run the engine."""
-    patches.install()
     select_device(settings)
     if uses_vlm(checkpoint, settings, drafter):
         from mlx_driver.backends.model.mlx_vlm import VisionBackend, load_vision_model
@@ -77,12 +75,12 @@ def build_engine(
         [each.model for each in backends], settings.memory, group.sharers if group else 1
     )
     ops = choose_ops(backends[0].model, settings)
-    if group:
-        runner = lead(group, backends[0], ops, checkpoint, settings, memory)
-    else:
-        runner = Runner(backends[0], ops, settings.kv_bits)
-
-    warm_up(runner, compiling)
+    with compiling(ops, report):
+        if group:
+            runner = lead(group, backends[0], ops, checkpoint, settings, memory)
+        else:
+            runner = Runner(backends[0], ops, settings.kv_bits)
+        warm_up(runner, (backends[0].name, checkpoint.config, settings.dtype), memory.free, report)
 
     proposers: list[Proposer] = [Lookup()]
     share = 1.0

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.grammar import Planner
+from mlx_driver.backends.model import patches
 from mlx_driver.backends.model.admission import admit_drafter, admit_model, check_vocabulary
 from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
 from mlx_driver.backends.prefix_cache.writer import Writer
@@ -129,6 +130,7 @@ class Session:
 
     def _run(self) -> None:
         settings = self.settings
+        patches.for_imports()
         gc.disable()  # What loading makes lives for good, and scanning it pauses a step for long.
         try:
             self._language.set_result(language := self._read_language())

@@ -14,7 +14,7 @@ TEXT_KINDS = ("llama", "sliding", "hybrid", "mamba")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
 settings.load_profile("quick")
-patches.install()
+patches.for_attention()
 
 
 @pytest.fixture(scope="session")

@@ -366,6 +366,8 @@ import resource, sys
 from concurrent.futures import ThreadPoolExecutor
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 from mlx_driver.backends.device.libraries import lm_module
+from mlx_driver.backends.model import patches
+patches.for_imports()
 list(ThreadPoolExecutor().map(lm_module, ["utils", "models.cache", "tool_parsers.json_tools"] * 2))
 assert not {{"transformers", "huggingface_hub"}} & sys.modules.keys()
 import mlx_lm.generate

@@ -23,9 +23,10 @@ MOVED_AT_ONCE = 32 << 20  # Bytes. A larger copy goes layer by layer.
 class Planner(Protocol):
     """Divides a pass's attention into calls."""
 
-    reads_slices: bool
+    @property
+    def reads_slices(self) -> bool: ...
 
-    def __call__(self, rows: list[Row], compiled: bool) -> list[Call]: ...
+    def plan(self, rows: list[Row], padding: int, compiled: bool) -> list[Call]: ...
 
 
 class PortablePlanner:
@@ -34,7 +35,7 @@ class PortablePlanner:
     def __init__(self, fixed_shapes: bool) -> None:
         self.fixed_shapes = fixed_shapes
 
-    def __call__(self, rows: list[Row], compiled: bool) -> list[Call]:
+    def plan(self, rows: list[Row], padding: int, compiled: bool) -> list[Call]:
         return plan_calls(rows, range(len(rows)), self.fixed_shapes, compiled)
 
 
@@ -55,12 +56,12 @@ def _slot_index(places: Indices, offset: int, count: int) -> mx.array:
 class PortableStorage(Storage):
     def __init__(self, layouts: list[Layout], planner: Planner) -> None:
         super().__init__(layouts)
-        self._planner = planner
+        self.planner = planner
         self.arrays = [self._zeros(layout, 0) for layout in layouts]
 
     @property
     def wants_runs(self) -> bool:  # type: ignore[override]
-        return self._planner.reads_slices
+        return self.planner.reads_slices
 
     @staticmethod
     def _zeros(layout: Layout, blocks: int) -> list[mx.array]:
@@ -116,7 +117,7 @@ class PortableStorage(Storage):
         mx.eval(self.arrays[layers])
 
     def access(self, rows: list[Row], padding: int = 0, compiled: bool = False) -> Access:
-        return _PortableAccess(self, rows, self._planner(rows, compiled), padding)
+        return _PortableAccess(self, rows, self.planner.plan(rows, padding, compiled), padding)
 
 
 class _PortableAccess(Access):

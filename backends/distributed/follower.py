@@ -85,7 +85,7 @@ def follow(setup: messages.Setup, receive: Callable[[], Message], send: Send) ->
     settings = setup.settings
     shard.set_environment(settings, setup.envs, setup.sharers)
     checkpoint = Checkpoint.resolve(settings.model, settings.revision, settings.subfolder)
-    patches.install()
+    patches.for_imports()
     select_device(settings)
     send(messages.Listening(ring.free_addresses(setup.ips)))
     join = receive()

@@ -5,12 +5,22 @@ import sys
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_driver.backends.device.gpu.ops import GpuOps, native_dialect
 from mlx_driver.backends.device.ops import Ops
+from mlx_driver.backends.model import patches
 from mlx_driver.utils.settings import Settings
 
 
 def choose_ops(model: nn.Module, settings: Settings) -> Ops:
-    if settings.stock_ops or sys.platform != "linux" or mx.default_device() != mx.cpu:
+    patches.for_attention()
+    if mx.default_device() == mx.gpu:
+        # A trial's outcome may differ between ranks, which must all run the same passes.
+        sharded = (settings.shards or 1) > 1 or settings.hostfile is not None
+        ops = GpuOps(native_dialect(), kernels=not (settings.stock_ops or sharded))
+        if ops.dialect.name == "cuda":
+            patches.for_cuda(ops)
+        return ops
+    if settings.stock_ops or sys.platform != "linux":
         return Ops()
     from mlx_driver.backends.device.cpu import accelerate
 

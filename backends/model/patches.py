@@ -1,21 +1,91 @@
-"""Every change that the driver makes to a library. Importing this module makes none."""
+"""Every change that the driver makes to a library or to the interpreter.
+
+Only the driver's own process calls these. Importing this module changes nothing, and needs no MLX.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
-import mlx.core as mx
+from mlx_driver.backends.device.patch import Patch
+from mlx_driver.backends.model.lazy_imports import Finder
+from mlx_driver.utils.errors import DriverError
 
-from mlx_driver.backends.model.cache_view import CacheView
+if TYPE_CHECKING:
+    from mlx_driver.backends.device.gpu.ops import GpuOps
+
+_GATED_DELTA_FILES = re.compile(r"mlx_v?lm\.models\.(\w+\.)?gated_delta")
+_GATED_DELTA = "q", "k", "v", "g", "beta", "state"
+
+_signatures: dict[tuple[int, str], list[str]] = {}  # Of each target, before any patch.
 
 
-def _routed(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    def attention(q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
-        return k.attend(q, **options) if type(k) is CacheView else stock(q, k, v, **options)
+def _parameters(function: Any) -> list[str]:
+    if signatures := getattr(function, "__nb_signature__", None):  # One of MLX's own.
+        return re.findall(r"[(,] ?(\w+):", signatures[0][0])
+    return list(inspect.signature(function).parameters)
 
-    return attention
+
+def apply(patches: Iterable[Patch]) -> None:
+    for owner, name, wrap, expected in patches:
+        subject = f"{owner.__name__}.{name}"
+        if not hasattr(owner, name):
+            raise DriverError(f"{subject} is gone from this version of its library", "load_failed")
+        stock = getattr(owner, name)
+        if expected:
+            found = _signatures.get((id(owner), name)) or _parameters(stock)
+            _signatures[id(owner), name] = found
+            if [each for each in found if each in expected] != list(expected):
+                message = f"{subject} has changed: it takes {', '.join(found)}"
+                raise DriverError(f"{message}, not {', '.join(expected)}", "load_failed")
+        setattr(owner, name, wrap(stock))
 
 
 @functools.cache
-def install() -> None:
-    mx.fast.scaled_dot_product_attention = _routed(mx.fast.scaled_dot_product_attention)
+def for_imports() -> None:
+    """Before anything imports mlx-lm or transformers."""
+    sys.meta_path.insert(0, Finder())
+    # Without it, a first start reports that PyTorch is missing, which reads as a failure.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+@functools.cache
+def for_attention() -> None:
+    """MLX's attention takes the handles that the driver's caches give in place of keys."""
+    import mlx.core as mx
+
+    from mlx_driver.backends.model.cache_view import CacheView
+
+    def routed(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        def attention(q: mx.array, k: Any, v: Any, **options: Any) -> mx.array:
+            # An option that `attend` does not know raises, and the probe then uses arrays.
+            return k.attend(q, **options) if type(k) is CacheView else stock(q, k, v, **options)
+
+        return attention
+
+    parameters = "q", "k", "v", "scale", "mask", "sinks"
+    apply([Patch(mx.fast, "scaled_dot_product_attention", routed, parameters)])
+
+
+def for_cuda(ops: "GpuOps") -> None:
+    """Once the model's modules have been imported."""
+    apply(_cuda_patches(ops))
+
+
+def _cuda_patches(ops: "GpuOps") -> Iterator[Patch]:
+    import mlx.core as mx
+
+    from mlx_driver.backends.device.gpu import gated_delta, rope
+
+    if (id(mx.fast), "rope") not in _signatures:
+        yield Patch(mx.fast, "rope", rope.in_launchable_batches, ("a", "dims", "offset"))
+    kernel = functools.partial(gated_delta.replacing, dialect=ops.dialect, verdicts=ops.verdicts)
+    for file in filter(_GATED_DELTA_FILES.fullmatch, list(sys.modules)) if ops.kernels else ():
+        module = sys.modules[file]
+        for name in {"gated_delta_ops"} | {"gated_delta_chunked"} & vars(module).keys():
+            if (id(module), name) not in _signatures:
+                yield Patch(module, name, kernel, _GATED_DELTA)

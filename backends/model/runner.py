@@ -29,7 +29,8 @@ class Runner:
             message = "--kv-bits needs attention layers with plain keys and values"
             raise DriverError(f"{message}, and this model has none", "load_failed")
         paged = tuple(x and (x[0]._replace(bits=kv_bits), x[1]) for x in mode.paged)
-        self._forward = probe.build(replace(mode, paged=paged))
+        self.mode = replace(mode, paged=paged)
+        self._forward = probe.build(self.mode)
         self.layers = len(paged)
         self.pool: StatePool = self._forward.new_pool()
         self.resumes_anywhere = self.pool.resumes_anywhere

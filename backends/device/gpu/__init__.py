@@ -1,0 +1,1 @@
+"""Kernels for Metal and CUDA. Each is used only after it has proved itself on this machine."""
