@@ -12,6 +12,7 @@ from mlx_driver.handlers.prompts import Prompt, next_prefix, primer_of
 from mlx_driver.handlers.reply_stream import ReplyStream, plan
 from mlx_driver.handlers.session import Language, Session
 from mlx_driver.utils import log
+from mlx_driver.utils.cancellation import stop_if_cancelled
 from mlx_driver.utils.protocol.events import Finished, Reply
 from mlx_driver.utils.protocol.requests import Chat, Generate, Message
 
@@ -31,6 +32,7 @@ def _next_turn(language: Language, request: Chat, reply: Message) -> Job | None:
 def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Reply) -> None:
     language, settings = session.language, session.settings
     generation = options.resolve(request.options, language.checkpoint, len(prompt.ids))
+    stop_if_cancelled()
     planned = plan(language, request, prompt)
     stream = ReplyStream(reply, planned.parser(), primer_of(request), 0, False)
     file = CacheFile(request.cache_path, request.cache_trim_tokens) if request.cache_path else None

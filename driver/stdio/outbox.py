@@ -25,6 +25,8 @@ class Channel:
         self.size = size
         self.uncounted = 0  # Prompt tokens that the host adds back.
         self.cancelled = False
+        self.prepared = False  # Its handler has returned.
+        self.heard = False  # An event has been sent.
         self.ended = False
         self.parked = bytearray()  # Plain bytes that wait for earlier replies.
 
@@ -75,7 +77,7 @@ class Outbox:
         with self._lock:
             return [*self._plain, *self._tagged.values()]
 
-    def cancel(self, request_id: RequestId | None) -> None:
+    def cancel(self, request_id: RequestId | None) -> Channel | None:
         with self._lock:
             if request_id is None:
                 channel = next((plain for plain in self._plain if plain.streams), None)
@@ -83,11 +85,19 @@ class Outbox:
                 channel = self._tagged.get(request_id)
             if channel:
                 channel.cancelled = True
+            return channel
+
+    def end_unprepared(self, channel: Channel, ending: Event) -> None:
+        """End a reply, unless its request has reached the engine, which then ends it."""
+        with self._lock:
+            if not (channel.prepared or channel.heard):
+                channel.send(ending)
 
     def put(self, channel: Channel, data: bytes, last: bool) -> None:
         with self._lock:
             if channel.ended:
                 return
+            channel.heard = True
             if channel.tagged:
                 self._held += data
             else:

@@ -7,18 +7,17 @@ import time
 from collections.abc import Callable
 
 from mlx_driver.handlers.session import Session
-from mlx_driver.stdio.dispatch import Dispatcher
+from mlx_driver.stdio.dispatch import Dispatcher, unstarted
 from mlx_driver.stdio.framing import Framer
 from mlx_driver.stdio.outbox import Outbox
 from mlx_driver.stdio.streams import Stdio
 from mlx_driver.utils import log
-from mlx_driver.utils.protocol.events import Error, Finished, Timings, error_event
+from mlx_driver.utils.protocol.events import Error, error_event
 from mlx_driver.utils.settings import Settings
 
 TICK = 0.05  # How often the main thread looks for a signal or a closed stdout, in seconds.
 GRACE = 4.0  # How long an interrupted driver waits for its step and its cache writes.
 FLUSH = 0.5  # How long it then waits for the host to read the last replies.
-_UNSTARTED = Finished("cancelled", 0, 0, 0, 0, 0, 0, 0, Timings(0, 0, 0))
 _STOPPED = Error("the driver was stopped by a signal", "io_error")
 HINT = (
     "type a request on one line, and Ctrl-D to leave. For example: "
@@ -72,7 +71,7 @@ class Server:
                 channel.send(error_event(failure))
         elif self._signal:
             for channel in self._outbox.channels():  # Those that the engine never came to.
-                channel.send(_UNSTARTED if channel.streams else _STOPPED)
+                channel.send(unstarted() if channel.streams else _STOPPED)
         deadline = max(deadline, time.monotonic() + FLUSH)
         while self._outbox.unsent() and writer.is_alive() and not self._stdio.output_closed():
             if self._signal and time.monotonic() > deadline:

@@ -43,7 +43,8 @@ def check(request, expected, text, reason, cancelled):
         assert text == expected, request
     else:
         assert cancelled, request
-        assert "num_beams" in request["options"] or expected.startswith(text), request
+        # An invalid request that is cancelled before it is read has no text.
+        assert not text or "num_beams" in request["options"] or expected.startswith(text), request
 
 
 def wave(host, rng, cases, tally):

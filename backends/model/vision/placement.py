@@ -8,6 +8,7 @@ from mlx_driver.backends.model.vision import images
 from mlx_driver.backends.model.vision.families import family_of
 from mlx_driver.backends.model.vision.media import Images, Piece
 from mlx_driver.backends.model.vision.pictures import Picture, Pictures, Processor
+from mlx_driver.utils.cancellation import stop_if_cancelled
 from mlx_driver.utils.chat.escape import ESCAPE
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.errors import DriverError
@@ -80,6 +81,7 @@ class Placer:
         pictures: list[Picture] = []
         total = 0
         for index, source in enumerate(sources):
+            stop_if_cancelled()
             subject = images.describe(index, source)
             pictures.append(self._pictures.get(source, request.max_image_size, subject))
             total += sum(len(piece.ids) for piece in pictures[-1].pieces)
@@ -110,6 +112,7 @@ class Placer:
             )
         plain, decoded = self._prompter.encode(prompt, limit), []
         for index, source in enumerate(request.images):
+            stop_if_cancelled()
             subject = images.describe(index, source)
             data = images.read(source, subject)
             decoded.append(images.decode(data, request.max_image_size, subject))
