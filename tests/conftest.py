@@ -10,6 +10,8 @@ from tests.host import Host
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT_KINDS = ("llama", "sliding", "hybrid", "mamba")
+# --stock-ops is the portable path, which Metal and CUDA run: lazy evaluation and queued steps.
+PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", "portable"])
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=20_000)

@@ -22,10 +22,11 @@ APPLE = [system(RULES), user("the password is apple")]
 FORGETFUL = ("--cache-memory", "0")
 
 
-@pytest.fixture(params=TEXT_KINDS)
+@pytest.fixture(params=[*TEXT_KINDS, "sliding --stock-ops", "hybrid --stock-ops"])
 def host(request, driver, tiny):
     """It keeps nothing in memory: all reuse comes from a file, and without one it runs cold."""
-    return driver(tiny(request.param), *FORGETFUL)
+    kind, *flags = request.param.split()
+    return driver(tiny(kind), *flags, *FORGETFUL)
 
 
 @pytest.fixture

@@ -173,12 +173,13 @@ def walk(driver, model, folder, seed, *flags, recurrent=False, launch=command):
 
 
 @pytest.mark.parametrize("tier", ["memory and disk", "evicting"])
-@pytest.mark.parametrize("kind", TEXT_KINDS)
+@pytest.mark.parametrize("kind", [*TEXT_KINDS, "sliding --stock-ops", "hybrid --stock-ops"])
 def test_any_history_gives_cold_answers_and_the_promised_reuse(driver, tiny, tmp_path, kind, tier):
     small = tier == "evicting"
     flags = ("--cache-memory", "200K") if small else ("--cache-dir", tmp_path / "managed")
+    kind, *path = kind.split()
     recurrent = kind in ("hybrid", "mamba")
-    walk(driver, tiny(kind, layers=2), tmp_path, kind + tier, *flags, recurrent=recurrent)
+    walk(driver, tiny(kind, layers=2), tmp_path, kind + tier, *flags, *path, recurrent=recurrent)
 
 
 def test_a_broken_prefix_check_is_caught(driver, tiny, tmp_path):

@@ -8,11 +8,8 @@ import sys
 import pytest
 
 from tests import oracle
-from tests.conftest import SMOL, TEXT_KINDS
+from tests.conftest import PATHS, SMOL, TEXT_KINDS
 from tests.host import Host, generate, user
-
-# --stock-ops is the code that Metal and CUDA run: lazy evaluation, and steps built ahead.
-PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", "lazy"])
 
 
 def random_prompt(seed, length):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.conftest import TEXT_KINDS
+from tests.conftest import PATHS, TEXT_KINDS
 from tests.host import Host, assistant, chat, generate, system, user
 
 KINDS = pytest.mark.parametrize("kind", TEXT_KINDS)
@@ -64,7 +64,9 @@ def test_interleaved_conversations_prefill_little_more_than_their_new_tokens(war
 
 
 @KINDS
-def test_concurrent_requests_compute_their_shared_prefix_once(warm, cold):
+@PATHS
+def test_concurrent_requests_compute_their_shared_prefix_once(driver, tiny, kind, path, cold):
+    warm = driver(tiny(kind), *path)
     shared = words(random.Random(4), 700)
     requests = [generate(f"{shared}{i} tail", speculate=False) for i in range(8)]
     before = warm.stats()["computed_tokens"]

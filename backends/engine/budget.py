@@ -10,6 +10,7 @@ from mlx_driver.backends.prefix_cache.prefix import SPAN
 from mlx_driver.backends.prefix_cache.tree import PrefixTree
 
 LEAST_CHUNK = 16
+SLACK = SPAN + LEAST_CHUNK  # The positions that a running window holds past itself.
 SPARE_SHARE = 32  # So large a part of the memory is left for the pool to grow into.
 WORKSPACE_SHARE = 8  # The cache leaves at most so large a part for a pass's temporary arrays.
 CAUTIOUS_SECONDS = 300  # How long the limits stay lowered after the device ran out of memory.
@@ -53,7 +54,7 @@ class Budget:
 
     def blocks_of(self, task: Task, length: int) -> int:
         """The bytes of KV blocks that a task holds when its sequences are so long."""
-        slack = None if task.job.export else SPAN + LEAST_CHUNK
+        slack = None if task.job.export else SLACK
         shared = self._pool.bytes_for(length, slack)
         if (reply := length - len(task.keys)) < 0:
             return shared
@@ -64,8 +65,7 @@ class Budget:
 
     def shared_bytes(self, length: int) -> int:
         """What two running prompts with a common prefix of `length` hold only once."""
-        groups = self._pool.groups if self._tree.enabled else []
-        return sum(length // BLOCK * each.storage.block_bytes for each in groups if not each.window)
+        return self._pool.bytes_for(length // BLOCK * BLOCK, SLACK) if self._tree.enabled else 0
 
     def chunk(self, wanted: int, keys: int) -> int:
         """The most prompt tokens, up to `wanted`, for a pass that attends to `keys` positions."""
