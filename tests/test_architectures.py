@@ -257,7 +257,9 @@ def test_no_family_falls_back_to_a_slower_mode(runner, name, monkeypatch):
 
     assert runner.resumes_anywhere == (name not in {*RECURRENT, "llama4"})
     assert (passes(2, 2) == 1) == (name not in ONE_AT_A_TIME)
-    assert (passes(1, 3) == 1) == (name not in RECURRENT | ONE_AT_A_TIME | OWN_ATTENTION)
+    replayed = runner.ops.will_replay(runner.probe.forward.mode, 4, 2)
+    packs = replayed or name not in RECURRENT | ONE_AT_A_TIME | OWN_ATTENTION
+    assert (passes(1, 3) == 1) == packs
 
 
 def tiny_llama(kv_bits=None, **changes):

@@ -21,6 +21,7 @@ from mlx_driver.backends.device.cpu.kernels import (
     kv_write,
     pool,
     recurrent,
+    routing,
     rowwise,
 )
 from mlx_driver.backends.device.cpu.kernels.formats import Format
@@ -100,6 +101,14 @@ EXPRESSIONS = {
     "gelu_fast_approx": lambda x: nn.gelu_fast_approx(x),
     "sigmoid": lambda x: mx.sigmoid(x * 50),
     "arithmetic": lambda x: (1 + x * normal(70) - x / 3) * mx.array(0.5) + x,
+    "reflected": lambda x: 2 / (3 - mx.tanh(x * 4)) - mx.exp(-x),
+    "softplus": lambda x: nn.softplus(x * 40) + nn.relu2(x),
+    "clip": lambda x: mx.multiply(mx.clip(x, -0.5, 1), mx.minimum(x, x[..., :1])),
+    "softmax": lambda x: mx.softmax(x * 20, axis=-1),
+    "sums": lambda x: x.sum(-2) + mx.sum(x[:, :, 0, :8], axis=-1, keepdims=True),
+    "top_scores": lambda x: mx.take_along_axis(x, mx.argsort(-x, axis=-1)[..., :3], axis=-1),
+    "bare_weights": lambda x: x @ normal(9, 70).T,
+    "concatenate": lambda x: mx.concatenate([x[..., 9:], x * 2], axis=-1),
     "rms_norm": lambda x: mx.fast.rms_norm(x.swapaxes(1, 2), normal(70), 1e-5),
     "layer_norm": lambda x: mx.fast.layer_norm(x + 5, normal(70), normal(70), 1e-5),
     "bare_norm": lambda x: mx.fast.layer_norm(x[..., 3:9], None, None, 1e-5),
@@ -122,6 +131,14 @@ def test_expression(name):
         check(EXPRESSIONS[name](adopt(x)), EXPRESSIONS[name](x))
     finally:
         mx.enable_compile()
+
+
+@pytest.mark.parametrize("width", [1, 16, 37])
+def test_sorting_breaks_ties_as_mlx_does_and_survives_nans(width):
+    x = mx.round(normal(5, width) * 2)
+    assert mx.argpartition(adopt(x), kth=-1, axis=-1).tolist() == mx.argsort(x, axis=-1).tolist()
+    order = mx.argsort(adopt(mx.where(x > 0, mx.nan, x)), axis=-1)
+    assert np.array_equal(np.sort(np.array(order)), np.tile(np.arange(width), (5, 1)))
 
 
 def test_a_tensors_own_fields_hide_nothing_of_mlx():
@@ -187,6 +204,8 @@ def test_kernels_compile_for_aarch64():
         (kv_write.write, (half, packed, 64, 64)),
         (recurrent.scan, (32, True, False)),
         (recurrent.convolve, ("bfloat16", 4)),
+        (routing.argsort, ()),
+        (routing.softmax, ()),
         (rowwise.rotate, (64, 64, False)),
         (rowwise.elementwise, ("gelu", "number")),
     ]:
@@ -196,7 +215,7 @@ def test_kernels_compile_for_aarch64():
 
 @pytest.mark.parametrize("lanes, registers", [(8, 16), (4, 32)], ids=["avx2", "neon-shaped"])
 def test_kernels_for_narrower_vectors(lanes, registers):
-    chosen = "expression or attention or scan or depthwise or any_bit"
+    chosen = "expression or sorting or attention or scan or depthwise or any_bit"
     files = [__file__, __file__.replace("kernels.py", "models.py")]
     on_other_processor(lanes, registers, (), chosen, *files)
 

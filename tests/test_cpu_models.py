@@ -10,22 +10,30 @@ from mlx_lm.tuner.lora import LoRALinear
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
-from tests.random_models import TOKENS, build, error, stock_logits
+from tests import random_models
+from tests.random_models import TOKENS, error, stock_logits
+from tests.test_architectures import FAMILIES, SMALL
 
 accelerate = pytest.importorskip("mlx_driver.backends.device.cpu").accelerate
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
+SCANS = {"mamba_d_state": 16, "ssm_state_size": 16}  # A state's rows must fill whole vectors.
+CHANGES = {
+    **{name: SMALL | FAMILIES[name] | SCANS for name in ("granitemoehybrid", "nemotron_h", "lfm2")},
+    "qwen3_5": FAMILIES["qwen3_5"],
+    "gemma4_text": FAMILIES["gemma4_text"]
+    | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 32},
+    "glm4_moe": {"use_qk_norm": True},
+}
 RECORDED = [
-    "llama",
-    "qwen3",
-    "gemma3_text",
-    "phi3",
-    "cohere2",
-    "starcoder2",
-    "gpt_neox",
-    "internlm2",
+    *("llama", "qwen3", "gemma3_text", "phi3", "cohere2", "starcoder2", "gpt_neox", "internlm2"),
+    *("mixtral", "qwen3_moe", "gpt_oss", "qwen3_next", "mamba2", *CHANGES),
 ]
-OTHERS = ["gpt2", "gemma2", "mamba", "mamba2", "qwen3_next", "mixtral", "gpt_oss", "deepseek_v3"]
+OTHERS = ["gpt2", "gemma2", "mamba", "deepseek_v3"]
+
+
+def build(name, *arguments, **changes):
+    return random_models.build(name, *arguments, **CHANGES.get(name, {}) | changes)
 
 
 def divergence(expected, got):
@@ -78,7 +86,14 @@ def test_narrow_models_diverge_from_float32_at_most_twice_as_far_as_stock(name, 
 
 @pytest.mark.parametrize(
     "name, kind, kv_bits",
-    [("llama", "float32", None), ("gemma3_text", "bfloat16", None), ("qwen3", "4bit", 4)],
+    [
+        ("llama", "float32", None),
+        ("gemma3_text", "bfloat16", None),
+        ("qwen3", "4bit", 4),
+        ("gpt_oss", "4bit", None),
+        ("qwen3_next", "bfloat16", None),
+        ("mamba2", "float32", None),
+    ],
 )
 def test_logits_do_not_depend_on_chunks_or_company_in_any_bit(name, kind, kv_bits):
     runner, tokens = start(build(name, kind), kv_bits), [i * i % 97 for i in range(600)]
@@ -109,6 +124,51 @@ def test_after_the_start_no_size_of_pass_runs_model_code(name, monkeypatch):
     got = in_pieces(runner, TOKENS, [19, 20, 27])
     monkeypatch.undo()
     assert error(got, stock_logits(build(name))) < 1e-4
+
+
+def test_a_hybrids_sequences_of_unequal_lengths_share_one_pass(monkeypatch):
+    runner, passes = start(build("qwen3_next")), []
+    runner.probe.batches()
+    monkeypatch.setattr(
+        runner, "run", lambda *given: passes.append(given) or Runner.run(runner, *given)
+    )
+    logits = runner.forward([Feed(runner.new_state(), TOKENS[:n], n) for n in (9, 1, 20)])
+    assert len(passes) == 1
+    expected = stock_logits(build("qwen3_next"))
+    assert all(error(logits[i], expected[:n]) < 1e-4 for i, n in enumerate((9, 1, 20)))
+
+
+def test_a_replay_leaves_forks_of_recurrent_state_alone():
+    runner = start(build("qwen3_next"))
+    runner.forward([Feed(state := runner.new_state(), TOKENS[:9], 0)])
+    twin = state.fork()
+    first, second = (runner.forward([Feed(each, TOKENS[9:12], 3)])[0] for each in (state, twin))
+    assert np.array_equal(first, second)
+
+
+def test_cached_recurrent_state_of_another_shape_is_refused():
+    runner = start(build("qwen3_next"))
+    runner.forward([Feed(state := runner.new_state(), TOKENS, 0)])
+    state.recurrent.caches[0][1] = mx.zeros((1, 1, 4, 16))
+    with pytest.raises(ValueError, match="does not fit"):
+        runner.forward([Feed(state, [1], 1)])
+
+
+def test_a_model_that_changes_its_recurrent_state_by_itself_is_not_replayed(monkeypatch):
+    kind = type(build("qwen3_next").layers[0].linear_attn)
+    plain = kind.__call__
+
+    def forgetting(self, x, mask, cache):
+        y = plain(self, x, mask, cache)
+        cache[1] = None
+        return y
+
+    monkeypatch.setattr(kind, "__call__", forgetting)
+    model, runner = build("qwen3_next"), start(build("qwen3_next"))
+    caches, state = model.make_cache(), runner.new_state()
+    for part in (TOKENS[:9], TOKENS[9:10]):
+        expected = np.array(model(mx.array([part]), cache=caches)[0])
+        assert error(runner.forward([Feed(state, part, len(part))])[0], expected) < 1e-4
 
 
 def test_a_model_that_puts_its_tokens_on_an_inner_axis_is_not_replayed(monkeypatch):

@@ -15,17 +15,21 @@ _INFINITY = 0x7F800000  # Its bits as a float32.
 
 
 class Pass(NamedTuple):
-    """All that differs between two forward passes of a model with nothing but attention."""
+    """All that differs between two forward passes. Sequences' tokens follow one another."""
 
     tokens: list[int]
     positions: list[int]
+    lengths: list[int]  # Of each sequence's part.
     accesses: Sequence[Access]  # One for each storage.
+    template: Sequence[Any]  # The model's empty recurrent caches, if it has any,
+    recurrent: Sequence[Any]  # and each sequence's state, which has such `caches`.
     wanted: list[int]  # The tokens whose logits are read.
     mode: Hashable  # The runner's choice of shortcuts.
 
 
-# Gives logits from tokens, each row's position before and after them, and the tokens wanted.
-Model = Callable[[Any, Any, Any, Any], Any]
+# Gives logits from tokens, each row's position before and after them, the tokens wanted, and the
+# recurrent caches.
+Model = Callable[[Any, Any, Any, Any, Any], Any]
 
 
 class Ops:
@@ -62,6 +66,10 @@ class Ops:
     def replay(self, work: Pass, model: Model) -> Any:
         """Do the pass without running `model` each time, and give its logits; or give None."""
         return None
+
+    def will_replay(self, mode: Hashable, tokens: int, logits: int) -> bool:
+        """Whether `replay` is sure to take such a pass, in which lengths may then differ."""
+        return False
 
     def fused(self, function: Function) -> Function:
         """`function` of arrays, with its elementwise operations joined where that is cheap."""

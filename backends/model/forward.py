@@ -110,12 +110,17 @@ class Forward:
         ]
         handles = self.mode.handles and not (image and segments[0].media.bidirectional)  # type: ignore[union-attr]
 
-        if self.mode.packs and draws is None and not (image or self._backend.takes_positions):
+        template = self.recurrent_template
+        replays = self.mode.handles and recurrent.can_batch(template) and draws is None
+        if replays and not (image or self._backend.takes_positions):
 
-            def recorded(tokens: Any, before: Any, after: Any, picked: list[int]) -> Any:
-                return self._call(tokens, Positions(before, after), accesses, [], {}, picked, True)
+            def recorded(tokens: Any, before: Any, after: Any, picked: Any, caches: Any) -> Any:
+                at = Positions(before, after)
+                return self._call(tokens, at, accesses, caches, {}, picked, True)
 
-            logits = ops.replay(Pass(ids, positions, accesses, wanted, self.mode), recorded)
+            lengths = [len(each.tokens) for each in segments]
+            work = Pass(ids, positions, lengths, accesses, template, states, wanted, self.mode)
+            logits = ops.replay(work, recorded)
             if logits is not None:
                 return logits if wanted else None
 

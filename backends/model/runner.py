@@ -62,8 +62,12 @@ class Runner:
     def forward(self, feeds: list[Feed], draws: mx.array | None = None) -> Logits:
         """Advance each state. `draws` are the tokens that the feeds refer to, if they do."""
         passes: dict[Hashable, list[int]] = {}
+        sizes = sum(len(feed.tokens) for feed in feeds), sum(feed.outputs for feed in feeds)
+        mode = self._forward.mode
+        packs = mode.packs or (draws is None and self.ops.will_replay(mode, *sizes))
         for index, feed in enumerate(feeds):
-            passes.setdefault(self._pass_key(feed) if len(feeds) > 1 else None, []).append(index)
+            key = self._pass_key(feed, packs) if len(feeds) > 1 else None
+            passes.setdefault(key, []).append(index)
         arrays, rows, done = [], [range(0)] * len(feeds), 0
         for indices in passes.values():
             segments = allocate([feeds[index] for index in indices], alone=len(feeds) == 1)
@@ -86,8 +90,8 @@ class Runner:
             forward.compiled = CompiledSteps()
         return forward(segments, storages, draws, self.probe.verdicts.get("batching", False))
 
-    def _pass_key(self, feed: Feed) -> Hashable:
+    def _pass_key(self, feed: Feed, packs: bool) -> Hashable:
         """Feeds with equal keys can share a forward pass."""
         if feed.holds_image or not self.probe.batches():
             return id(feed)
-        return None if self._forward.mode.packs else (len(feed.tokens), feed.state.length == 0)
+        return None if packs else (len(feed.tokens), feed.state.length == 0)

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -12,16 +12,19 @@ import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.backends.device.cpu import scans
+from mlx_driver.backends.device.cpu import layers, routing, scans
+from mlx_driver.backends.device.cpu.carried import Advanced, Carried, Window
 from mlx_driver.backends.device.cpu.kernels import attention, pool, rowwise
 from mlx_driver.backends.device.cpu.kernels.formats import Format
-from mlx_driver.backends.device.cpu.recording import Integers, launch, needs_values
+from mlx_driver.backends.device.cpu.recording import Integers, active, launch, needs_values
 from mlx_driver.backends.device.cpu.tensor import (
     HELD,
     Held,
     Symbol,
+    Tensor,
     address,
     adopt,
+    concatenated,
     dense,
     elementwise,
     empty,
@@ -31,15 +34,36 @@ from mlx_driver.backends.device.cpu.tensor import (
 from mlx_driver.backends.device.libraries import lm_module
 
 _NO_OFFSET = np.zeros(1, np.int32)
-_ACTIVATIONS = ("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid")
+_ACTIVATIONS = (
+    *("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid"),
+    *("softplus", "relu", "relu2"),
+)
 # Compiled helpers of model files whose bodies need nothing but kernels.
-_UNCOMPILED = ("clip_residual", "geglu", "swiglu", "precise_swiglu")
+_UNCOMPILED = (
+    *("clip_residual", "geglu", "swiglu", "precise_swiglu", "swiglu_oai", "logit_softcap"),
+    *("compute_g", "compute_lower_bound_g", "compute_dt", "group_expert_select"),
+    *("_precise_swiglu", "_compute_g_beta"),
+)
 _SCANS: dict[str, Callable[..., Any]] = {
     "gated_delta_ops": scans.gated_delta,
     "gated_delta_chunked": scans.gated_delta,
     "ssm_attn": scans.state_space,
 }
 _SCAN_FILES = re.compile(r"mlx_v?lm\.models\.(\w+\.)?(gated_delta|ssm)")
+_FORMULAS = {name: name for name in ("sigmoid", "exp", "tanh", "minimum", "maximum", "add")}
+_FORMULAS |= {"subtract": "sub", "multiply": "mul", "divide": "truediv"}
+_ROUTING = (
+    routing.softmax,
+    routing.argsort,
+    routing.argpartition,
+    routing.take_along_axis,
+    routing.sum,
+)
+_OURS = {*HELD, routing.Indices, Carried, Advanced}
+_COMPILED = type(nn.relu)
+served: set[ModuleType] = set()  # The files whose functions have been replaced.
+
+Replacement = tuple[Any, str, Callable[..., Any]]  # An owner, its attribute, and the new value.
 
 
 def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
@@ -179,18 +203,60 @@ def reshape(x: Held, shape: Any, **_: Any) -> Any:
     return x.reshape(shape)
 
 
-def sigmoid(x: Held, **_: Any) -> Any:
-    return elementwise("sigmoid", x)
+def unflatten(x: Held, axis: int, shape: Any, **_: Any) -> Any:
+    axis %= x.ndim
+    return x.reshape((*x.shape[:axis], *shape, *x.shape[axis + 1 :]))
+
+
+def clip(x: Held, a_min: Any, a_max: Any, **_: Any) -> Any:
+    raised = x if a_min is None else elementwise("maximum", x, a_min)
+    return raised if raised is None or a_max is None else elementwise("minimum", raised, a_max)
+
+
+def concatenate(arrays: Any, axis: Any = 0, **_: Any) -> Any:
+    first = arrays[0]
+    if type(first) is Carried:
+        fits = len(arrays) == 2 and type(arrays[1]) is Symbol and axis in (1, -2)
+        return Window(first, arrays[1]) if fits and arrays[1].shape[1:-1] == (1,) else None
+    if not all(type(x) in HELD for x in arrays) or axis not in (-1, first.ndim - 1):
+        return None
+    if first.ndim < 2 or any(x.shape[:-1] != first.shape[:-1] for x in arrays):
+        return None
+    return concatenated([x for x in map(adopt, arrays) if x is not None], first.ndim - 1)
+
+
+def _formula(name: str) -> Callable[..., Any]:
+    return lambda x, b=0.0, /, **_: elementwise(name, x, b)
+
+
+def _recorded(x: Any, *_: Any, **__: Any) -> Any:
+    """For a function that changes no value. MLX cannot take what stands in for one."""
+    return x if active.recording else None
 
 
 def _dispatching(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """`fast` for a Tensor, unless it answers None."""
+    """`fast` if the first argument is a Tensor, unless it answers None."""
 
     def function(*arguments: Any, **options: Any) -> Any:
         if arguments and type(arguments[0]) in HELD:
             result = fast(adopt(arguments[0]), *arguments[1:], **options)
             if result is not None:
                 return result
+        return stock(*arguments, **options)
+
+    function.__dict__.update(getattr(stock, "__dict__", {}), __wrapped__=stock)
+    return function
+
+
+def _involving(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """The same if any argument, or the first of a list, is a Tensor or stands in for an array."""
+
+    def function(*arguments: Any, **options: Any) -> Any:
+        for given in arguments:
+            if type(given[0] if type(given) in (list, tuple) and given else given) in _OURS:
+                if (result := fast(*arguments, **options)) is not None:
+                    return result
+                break
         return stock(*arguments, **options)
 
     function.__dict__.update(getattr(stock, "__dict__", {}), __wrapped__=stock)
@@ -208,36 +274,53 @@ def _activations() -> dict[int, Callable[..., Any]]:
     }
 
 
-@functools.cache
-def _install_once() -> None:
+def _of_mlx() -> Iterator[Replacement]:
     for fast in (rms_norm, layer_norm, rope, scaled_dot_product_attention):
-        setattr(mx.fast, fast.__name__, _dispatching(getattr(mx.fast, fast.__name__), fast))
-    for other in (split, expand_dims, reshape, sigmoid):
-        setattr(mx, other.__name__, _dispatching(getattr(mx, other.__name__), other))
+        yield mx.fast, fast.__name__, _dispatching(getattr(mx.fast, fast.__name__), fast)
+    found: dict[str, Callable[..., Any]] = {name: _formula(own) for name, own in _FORMULAS.items()}
+    found |= {f.__name__: f for f in (split, expand_dims, reshape, unflatten, clip, *_ROUTING)}
+    for name, other in found.items():
+        yield mx, name, _dispatching(getattr(mx, name), other)
+    yield mx, "concatenate", _involving(mx.concatenate, concatenate)
+    for name in ("stop_gradient", "contiguous"):
+        yield mx, name, _involving(getattr(mx, name), _recorded)
 
 
-def _install_in(module: ModuleType) -> None:
+def _of_operators() -> Iterator[Replacement]:
+    """Tensors' own methods whose kernels are built on Tensors."""
+    for kind in HELD:
+        yield kind, "sum", _dispatching(mx.array.sum, routing.sum)
+        yield kind, "__matmul__", _dispatching(mx.array.__matmul__, layers.times_transposed)
+    yield Tensor, "__getitem__", _dispatching(Tensor.__getitem__, routing.lookup)
+
+
+def _of_module(module: ModuleType) -> Iterator[Replacement]:
     for name, value in list(vars(module).items()):
         if id(value) in _activations():
-            setattr(module, name, _activations()[id(value)])
-        elif name in _UNCOMPILED and type(value) is type(nn.relu):
+            yield module, name, _activations()[id(value)]
+        elif name in _UNCOMPILED and type(value) is _COMPILED:
             # MLX keeps no reference to the plain function that Python can reach.
             parts = value.__code__, value.__globals__, name, value.__defaults__, value.__closure__
-            setattr(module, name, _dispatching(value, FunctionType(*parts)))
+            yield module, name, _involving(value, FunctionType(*parts))
+        elif name in _SCANS and _SCAN_FILES.fullmatch(module.__name__) and module not in served:
+            yield module, name, _dispatching(value, _SCANS[name])
+    served.add(module)
 
 
-@functools.cache
-def _install_scans(module: ModuleType) -> None:
-    for name in _SCANS.keys() & vars(module).keys():
-        setattr(module, name, _dispatching(getattr(module, name), _SCANS[name]))
+def replacements(classes: Iterable[type]) -> list[Replacement]:
+    """Those not yet made. The files that define `classes` hold their own activations."""
+    found = [] if served else [*_of_mlx(), *_of_operators()]
+    names = {base.__module__ for kind in classes for base in kind.__mro__}
+    names |= {
+        "mlx.nn",
+        "mlx.nn.layers.activations",
+        *filter(_SCAN_FILES.fullmatch, list(sys.modules)),
+    }
+    for name in names & sys.modules.keys():
+        found += _of_module(sys.modules[name])
+    return found
 
 
 def install(classes: Iterable[type]) -> None:
-    """Serve the files that define `classes`, which hold their own references to activations."""
-    _install_once()
-    names = {base.__module__ for kind in classes for base in kind.__mro__}
-    for name in names | {"mlx.nn", "mlx.nn.layers.activations"}:
-        if name in sys.modules:
-            _install_in(sys.modules[name])
-    for name in filter(_SCAN_FILES.fullmatch, list(sys.modules)):
-        _install_scans(sys.modules[name])
+    for owner, name, replacement in replacements(classes):
+        setattr(owner, name, replacement)

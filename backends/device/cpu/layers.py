@@ -11,7 +11,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx.nn.layers import distributed
 
-from mlx_driver.backends.device.cpu.kernels import matmul, pool, recurrent, tiling
+from mlx_driver.backends.device.cpu import routing, scans
+from mlx_driver.backends.device.cpu.kernels import matmul, recurrent, tiling
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.jit import target
 from mlx_driver.backends.device.cpu.recording import Integers, launch, needs_values
@@ -19,7 +20,6 @@ from mlx_driver.backends.device.cpu.tensor import (
     FLOATS,
     address,
     adopt,
-    dense,
     empty,
     evaluated,
     rows,
@@ -103,15 +103,33 @@ def _fits(matrix: matmul.Matrix, x: mx.array) -> bool:
     return deep and matrix.experts <= tiling.MAX_EXPERTS and x.shape[-1:] == (matrix.depth,)
 
 
-def _linear(layer: nn.Module, given: mx.array) -> Any:
-    matrix = _matrix(layer)
-    if matrix is None or not _fits(matrix, given) or (x := adopt(given)) is None:
+def _product(matrix: matmul.Matrix, given: mx.array, owner: Any) -> Any:
+    if not _fits(matrix, given) or (x := adopt(given)) is None:
         return None
     x, stride = rows(x)
     y = empty((*x.host.shape[:-1], matrix.rows))
-    commands = functools.partial(matrix.times, x.pointer, stride, y.pointer)
-    launch(commands, x.host.shape[:-1], layer.__dict__["_cpu"])
+    launch(functools.partial(matrix.times, x.pointer, stride, y.pointer), x.host.shape[:-1], owner)
     return y
+
+
+def _linear(layer: nn.Module, x: mx.array) -> Any:
+    matrix = _matrix(layer)
+    return matrix and _product(matrix, x, layer.__dict__["_cpu"])
+
+
+def times_transposed(x: mx.array, transposed: Any) -> Any:
+    """`x @ weights.T`, which is how some routers apply weights that are in no layer."""
+    if type(transposed) is not mx.array or transposed.ndim != 2 or transposed.dtype not in FLOATS:
+        return None
+    if not (transposed.size and evaluated(weights := transposed.T)):
+        return None
+    if not memoryview(weights).c_contiguous:  # type: ignore[arg-type]
+        return None
+    form, bias = Format(FLOATS[weights.dtype], weights.itemsize * 8), _zeros(len(weights))
+    matrix = matmul.Matrix(
+        form, len(weights), len(transposed), address(weights), 0, 0, address(bias)
+    )
+    return _product(matrix, x, weights)
 
 
 def _reducing(layer: nn.Module, x: mx.array) -> Any:
@@ -148,42 +166,47 @@ def _patches(layer: nn.Module, x: mx.array) -> Any:
     return _linear(layer, x.swapaxes(2, 3).reshape(batch, down, across, high * wide * channels))
 
 
-def _depthwise(layer: nn.Module, given: mx.array) -> Any:
-    needs_values("a convolution along the sequence")
+def _depthwise(layer: nn.Module, x: Any) -> Any:
     channels, taps, inputs = layer["weight"].shape
     plain = (layer.stride, layer.padding, layer.dilation) == (1, 0, 1)
     if not plain or layer.groups != channels or inputs > 1:
         return None
     if channels % target().lanes or taps > recurrent.MAX_TAPS:
         return None
-    if given.ndim != 3 or given.shape[1] < taps or given.shape[2] != channels:
-        return None
-    if (matrix := _matrix(layer)) is None or (x := adopt(given)) is None:
-        return None
-    x, length = dense(x), x.shape[1] - taps + 1
-    y = empty((len(given), length, channels))
-    arguments = x.pointer, matrix.weights, matrix.bias, y.pointer, channels, length
-    variant = matrix.form.dtype, taps
-    launch(pool.by_rows(recurrent.convolve, variant, channels, *arguments), y.shape[:2])
-    return y
+    matrix = _matrix(layer)
+    return matrix and scans.convolve(x, matrix, layer.__dict__["_cpu"])
 
 
-def _experts(layer: nn.Module, x: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
-    """x is [..., 1, depth], and its leading axes broadcast against the experts' `indices`."""
-    needs_values("a mixture of experts")
-    if (matrix := _matrix(layer)) is None or not _fits(matrix, x) or x.shape[-2:-1] != (1,):
+def _experts(layer: nn.Module, given: mx.array, indices: Any, sorted_indices: bool = False) -> Any:
+    """The input is [..., 1, depth]. Its leading axes broadcast against the experts' `indices`."""
+    matrix = _matrix(layer)
+    if matrix is None or not _fits(matrix, given) or given.shape[-2:-1] != (1,):
         return None
-    if not _integers(indices) or not evaluated(indices) or (source := adopt(x)) is None:
+    shape = np.broadcast_shapes(given.shape[:-2], indices.shape)
+    if indices.shape != shape:
+        indices = mx.broadcast_to(indices, shape)
+    if given.shape[:-2] not in (shape, (*shape[:-1], 1)):
+        given = mx.broadcast_to(given, (*shape, 1, matrix.depth))
+    if (ids := routing.as_ids(indices)) is None or (x := adopt(given)) is None:
         return None
-    shape = np.broadcast_shapes(x.shape[:-2], indices.shape)
-    chosen = np.broadcast_to(np.asarray(indices), shape)
-    if chosen.min() < 0 or chosen.max() >= matrix.experts:
+    if ids[0] is not None and not 0 <= ids[0].min() <= ids[0].max() < matrix.experts:
         raise IndexError("the router chose an expert that the model does not have")
-    ids = np.array(chosen, np.int32, order="C")
-    inputs = np.array(np.broadcast_to(source.host, (*shape, 1, matrix.depth)), order="C")
-    y, routes = empty((*shape, 1, matrix.rows)), matmul.Routes(address(ids), 1)
-    pool.run(matrix.times(address(inputs), matrix.depth * 4, y.pointer, ids.size, routes))
+    (x, stride), y = rows(x), empty((*shape, 1, matrix.rows))
+    routes = matmul.Routes(ids[1], math.prod(shape) // math.prod(x.shape[:-1]))
+    commands = functools.partial(matrix.times, x.pointer, stride, y.pointer, routes=routes)
+    launch(commands, x.shape[:-1], layer.__dict__["_cpu"], ids)
     return y
+
+
+def _switch(layer: nn.Module, given: mx.array, indices: Any, *rest: Any, **options: Any) -> Any:
+    """A block of experts, without the sorting that MLX needs and the kernels do for themselves."""
+    if any(x is not None for x in (*rest, *options.values())) or (x := adopt(given)) is None:
+        return None
+    x = x.reshape((*x.shape[:-1], 1, 1, x.shape[-1]))
+    if "fc1" in layer:
+        return layer.fc2(layer.activation(layer.fc1(x, indices)), indices).squeeze(-2)
+    hidden = layer.activation(layer.up_proj(x, indices), layer.gate_proj(x, indices))
+    return layer.down_proj(hidden, indices).squeeze(-2)
 
 
 def _adopting(stock: Callable[..., mx.array]) -> Fast:
@@ -213,7 +236,12 @@ _FAST: dict[Any, Fast] = {
 }
 # Known by name, since mlx-vlm may not be installed.
 _EXPERT_FILES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
-_EXPERTS = ("SwitchLinear.__call__", "QuantizedSwitchLinear.__call__")
+_EXPERTS: dict[str, Fast] = {
+    "SwitchLinear.__call__": _experts,
+    "QuantizedSwitchLinear.__call__": _experts,
+    "SwitchGLU.__call__": _switch,
+    "SwitchMLP.__call__": _switch,
+}
 
 
 def _either(fast: Fast, stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -230,8 +258,8 @@ def _accelerated(kind: type) -> type:
     methods = {}
     for name in ("__call__", "as_linear"):
         stock: Any = getattr(kind, name, None)
-        ours = getattr(stock, "__module__", "") in _EXPERT_FILES and stock.__qualname__ in _EXPERTS
-        if fast := _experts if ours else _FAST.get(stock):
+        of_experts = getattr(stock, "__module__", "") in _EXPERT_FILES
+        if fast := _EXPERTS.get(stock.__qualname__) if of_experts else _FAST.get(stock):
             methods[name] = _either(fast, stock)
     return (
         type(kind.__name__, (kind,), methods | {"__module__": kind.__module__}) if methods else kind
@@ -244,8 +272,8 @@ def convert(layer: nn.Module, dtype: mx.Dtype) -> None:
         layer.__class__ = kind
         layer.__dict__["_dtype"] = FLOATS[dtype]
         _make_contiguous(layer)
-    if "norm" in type(layer).__name__.lower():
-        # Norms' few weights are widened once, instead of at each call.
+    if any(part in type(layer).__name__.lower() for part in ("norm", "router")):
+        # Their few weights are widened once, instead of at each call.
         for name, value in list(layer.items()):
             if type(value) is mx.array and value.ndim == 1 and (tensor := adopt(value)) is not None:
                 mx.eval(tensor)

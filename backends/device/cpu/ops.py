@@ -1,6 +1,6 @@
 """The engine's own operations, on kernels and numpy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -40,6 +40,9 @@ class CpuOps(Ops):
 
     def replay(self, work: Pass, model: Model) -> Any:
         return self._replayer.run(work, model)
+
+    def will_replay(self, mode: Hashable, tokens: int, logits: int) -> bool:
+        return self._replayer.is_ready(mode, tokens, logits)
 
     @property
     def attention(self) -> str:

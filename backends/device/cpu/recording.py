@@ -28,7 +28,8 @@ from mlx_driver.backends.device.storage import Access
 # Larger passes gain little, and their memory would stay taken.
 TOKENS, LOGITS = 509, 67
 
-# Makes the commands that depend on where sequences keep their keys, given a pass's access.
+# Makes the commands that depend on where sequences keep their state, given a pass's access to
+# their KV blocks or, where it was recorded with none, their recurrent arrays.
 Plan = Callable[[Any], bytes]
 
 
@@ -112,7 +113,7 @@ class Recording:
     def __init__(self, arena: Arena, wanted: Integers) -> None:
         self.arena = arena
         self.wanted = wanted  # The tokens whose logits are read.
-        self.steps: list[Operation | tuple[Plan, Access]] = []
+        self.steps: list[Operation | tuple[Plan, Access | None]] = []
         self.constants: list[Any] = []  # Owners of the other memory that the commands read.
 
 
@@ -136,11 +137,12 @@ def launch(commands: pool.Commands, axes: tuple[int, ...], *owners: Any) -> None
     recording.constants += owners
 
 
-def launch_on(access: Access, plan: Plan) -> None:
+def launch_on(access: Access | None, plan: Plan, *owners: Any) -> None:
     if (recording := active.recording) is None:
         pool.run(plan(access))
     else:
         recording.steps.append((plan, access))
+        recording.constants += owners
 
 
 def needs_values(what: str) -> None:

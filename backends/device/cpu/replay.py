@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mlx_driver.backends.device.cpu import functions
+from mlx_driver.backends.device.cpu.carried import Sequences, StandIns
+from mlx_driver.backends.device.cpu.interception import admitting_stand_ins
 from mlx_driver.backends.device.cpu.kernels import pool
 from mlx_driver.backends.device.cpu.recording import (
     LOGITS,
@@ -32,17 +35,21 @@ def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
 
 
 class Program:
-    """Runs of operations, each but the last followed by one that uses the sequences' blocks."""
+    """Runs of operations, each but the last followed by one that uses the sequences' state."""
 
     def __init__(self, arena: Arena, work: Pass, model: Model) -> None:
         self._tokens = Integers(TOKENS, 1)
         self._before, self._after = Integers(TOKENS), Integers(TOKENS)
         self._wanted = Integers(LOGITS)
+        self._caches = StandIns(work.template)
         recording = active.recording = Recording(arena, self._wanted)
         try:
-            self._logits = model(self._tokens, self._before, self._after, [0] * LOGITS)
+            inputs = self._tokens, self._before, self._after, [0] * LOGITS
+            with admitting_stand_ins(functions.served):
+                self._logits = model(*inputs, self._caches.caches)
         finally:
             active.recording = None
+        self._caches.check()
         self._constants = recording.constants
         self._plans: list[tuple[Plan, int]] = []
         runs: list[list[Operation]] = [[]]
@@ -50,7 +57,7 @@ class Program:
             if isinstance(step, Operation):
                 runs[-1].append(step)
             else:
-                self._plans.append((step[0], work.accesses.index(step[1])))
+                self._plans.append((step[0], [*work.accesses, None].index(step[1])))
                 runs.append([])
         self._last = runs.pop()
         self._sized = lru_cache(KEPT_SIZES)(
@@ -64,11 +71,14 @@ class Program:
         np.add(self._before.host, 1, out=self._after.host)
         self._wanted.host[:logits] = work.wanted
         commands: list[bytes] = []
-        for fixed, (plan, storage) in zip(self._sized(tokens), self._plans, strict=True):
-            commands += fixed, plan(work.accesses[storage])
-        if logits:  # With none to give, nothing after the last attention matters.
+        sequences = Sequences(self._caches, [each.caches for each in work.recurrent], work.lengths)
+        sources = [*work.accesses, sequences]
+        for fixed, (plan, source) in zip(self._sized(tokens), self._plans, strict=True):
+            commands += fixed, plan(sources[source])
+        if logits:  # With none to give, nothing after the last layer's state matters.
             commands.append(_commands(self._last, tokens, logits))
         pool.run(b"".join(commands))
+        sequences.commit()
         return self._logits[:logits].copy()
 
 
@@ -77,6 +87,9 @@ class Replayer:
         self._arena = Arena()
         self._programs: dict[Hashable, Program] = {}
         self._possible = True
+
+    def is_ready(self, mode: Hashable, tokens: int, logits: int) -> bool:
+        return self._possible and mode in self._programs and tokens <= TOKENS and logits <= LOGITS
 
     def run(self, work: Pass, model: Model) -> Any:
         if not self._possible or len(work.tokens) > TOKENS or len(work.wanted) > LOGITS:

@@ -63,6 +63,9 @@ class Tensor(mx.array):
             return _tensor(self, self.host, self.pointer)
         return mx.array.astype(self, dtype, *rest, **options)
 
+    def __neg__(self) -> Any:
+        return self * -1.0
+
     def __getitem__(self, index: Any) -> Any:
         real = mx.array.__getitem__(self, index)
         view = _sliced(self.host, index) if real.size else None
@@ -106,6 +109,9 @@ class Symbol(Opaque):
         if (view := _sliced(self.host, index)) is None:
             raise Unrecordable("the model gathers")
         return Symbol(view, view.ctypes.data)
+
+    def __neg__(self) -> Any:
+        return elementwise("mul", self, -1.0)
 
     def split(self, *arguments: Any, **options: Any) -> Any:
         return mx.split(self, *arguments, **options)  # type: ignore[arg-type]
@@ -241,6 +247,16 @@ def _copied(x: Held) -> Any:
     return y
 
 
+def concatenated(parts: list[Held], axis: int) -> Any:
+    shape, sizes = list(parts[0].shape), [part.shape[axis] for part in parts]
+    shape[axis] = sum(sizes)
+    y, done = empty(tuple(shape)), 0
+    for part, size in zip(parts, sizes, strict=True):
+        _copy(y.host[(slice(None),) * axis + (slice(done, done + size),)], part.host)
+        done += size
+    return y
+
+
 def dense(x: Held) -> Any:
     """The same values, contiguous."""
     return x if x.host.flags.c_contiguous else _copied(x)
@@ -257,7 +273,7 @@ def rows(x: Held) -> tuple[Held, int]:
 
 
 def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
-    """The named formula, if `b` is a number, one element, one row, or shaped as `first`."""
+    """The named formula, if `b` is a number, one element, one row, one column, or like `first`."""
     shape = first.host.shape
     if not shape or (a := adopt(first)) is None:
         return None
@@ -265,14 +281,14 @@ def elementwise(formula: str, first: Held, b: Any = 0.0) -> Any:
     if type(b) in (int, float):
         number = b
     elif isinstance(b, mx.array) and b.ndim <= len(shape):
-        same = b.shape == shape
-        fits = same or b.size == 1 or b.size == b.shape[-1] == shape[-1]
+        by_row = b.shape[:-1] == shape[:-1] and b.shape[-1:] in (shape[-1:], (1,))
+        fits = by_row or b.size == 1 or b.size == b.shape[-1] == shape[-1]
         if not fits or (b := adopt(b)) is None:
             return None
-        operand = "one" if b.size == 1 else "rows"
+        operand = "one" if b.shape[-1:] in ((), (1,)) else "rows"
         if b.size > 1:
             b, b_stride = rows(b)
-        b_at, b_stride = b.pointer, b_stride if same else 0
+        b_at, b_stride = b.pointer, b_stride if by_row else 0
     else:
         return None
     a, stride = rows(a)
@@ -286,7 +302,7 @@ def _operator(name: str, formula: str) -> Callable[[Any, Any], Any]:
     stock = getattr(mx.array, name)
 
     def method(self: Any, other: Any) -> Any:
-        if type(other) is Symbol and other.size > self.size and formula in ("add", "mul"):
+        if type(other) in HELD and other.size > self.size and formula in ("add", "mul"):
             self, other = other, self
         result = elementwise(formula, self, other)
         return stock(self, other) if result is None else result
@@ -317,7 +333,7 @@ for _kind in HELD:
     for _name in ("add", "sub", "mul", "truediv"):
         setattr(_kind, f"__{_name}__", _operator(f"__{_name}__", _name))
         setattr(_kind, f"__i{_name}__", _updater(f"__i{_name}__", _name))
-    for _name in ("add", "mul"):
-        setattr(_kind, f"__r{_name}__", _operator(f"__r{_name}__", _name))
+        _reflected = _name if _name in ("add", "mul") else f"r{_name}"
+        setattr(_kind, f"__r{_name}__", _operator(f"__r{_name}__", _reflected))
     for _name in ("setitem", "ifloordiv", "imatmul", "imod", "ipow"):
         setattr(_kind, f"__{_name}__", _updater(f"__{_name}__", None))

@@ -11,12 +11,15 @@ ROWS = 4  # Rows of a state that advance together: each alone would wait on its 
 MAX_DIM, MAX_TAPS = 256, 8  # The loops over both are unrolled.
 
 
-@kernel("ppppiiii")
+@kernel("pppipppiiii")
 def convolve(
     c: Code,
     dtype: str,
     taps: int,
+    before: Value,
+    after: Value,
     x: Value,
+    stride: Value,
     weights: Value,
     bias: Value,
     y: Value,
@@ -25,16 +28,26 @@ def convolve(
     rows: Value,
     each: Value,
 ) -> None:
-    """Each channel by its own taps, from [batch, length + taps - 1, channels]. Bias is float32."""
+    """Each channel by its own taps, over one sequence that follows `taps - 1` rows `before` it.
+
+    Rows past its `length` copy the last of these inputs to `after`. Bias is float32.
+    """
+
+    def source(row: Value) -> Value:
+        return (row < taps - 1).choose(before + row * channels * 4, x + (row - (taps - 1)) * stride)
+
     for row in own_rows(c, rows, each):
-        first = row + row // length * (taps - 1)
-        for at in c.range(0, channels, c.lanes):
+        sources = [source(row + tap) for tap in range(taps)]
+        for at in c.range(0, (row < length).choose(channels, 0), c.lanes):
             mixed = load(weights + at * (taps * SIZES[dtype]), dtype, taps * c.lanes)
             total = (bias + at * 4).load("float", c.lanes)
-            for tap in range(taps):
-                value = (x + ((first + tap) * channels + at) * 4).load("float", c.lanes)
+            for tap, inputs in enumerate(sources):
+                value = (inputs + at * 4).load("float", c.lanes)
                 total = value.fma(mixed.shuffle(range(tap, mixed.lanes, taps)), total)
             (y + (row * channels + at) * 4).store(total)
+        for at in c.range((row < length).choose(channels, 0), channels, c.lanes):
+            kept = (sources[0] + at * 4).load("float", c.lanes)
+            (after + ((row - length) * channels + at) * 4).store(kept)
 
 
 def _dot(left: list[Value], right: list[Value]) -> Value:

@@ -41,12 +41,30 @@ def _gelu(x: Value) -> Value:
     return x * (x < 0.0).choose(tail, x.like(1) - tail)
 
 
+def _softplus(x: Value) -> Value:
+    """log(1 + t) is twice atanh(t / (2 + t)), whose series is short for t up to 1."""
+    t = exp(x.apply("fabs") * -1.0)
+    z = t / (t + 2.0)
+    # The square of a tiny number would be subnormal, which is slow.
+    series = _polynomial(z.max(1e-6) * z.max(1e-6), [2 / (2 * n + 1) for n in range(8)])
+    return z.fma(series, x.max(0.0))
+
+
 _TANH = 2 * math.sqrt(2 / math.pi)
 FORMULAS: dict[str, Callable[[Value, Value], Value]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "truediv": lambda a, b: a / b,
+    "rsub": lambda a, b: b - a,
+    "rtruediv": lambda a, b: b / a,
+    "minimum": lambda a, b: a.apply("minimum", b),
+    "maximum": lambda a, b: a.apply("maximum", b),
+    "exp": lambda a, _: (a > 88.0).choose(a.like(math.inf), exp(a)),
+    "tanh": lambda a, _: _gated(a.like(2), a * 2.0) - 1.0,
+    "softplus": lambda a, _: _softplus(a),
+    "relu": lambda a, _: a.max(0.0),
+    "relu2": lambda a, _: a.max(0.0) * a.max(0.0),
     "swiglu": lambda a, b: _gated(a, a) * b,
     "sigmoid": lambda a, _: _gated(a.like(1), a),
     "silu": lambda a, _: _gated(a, a),
