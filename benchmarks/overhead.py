@@ -5,6 +5,7 @@ on the same requests, each turn is divided by the pipe's turn beside it, and all
 several times.
 """
 
+import random
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
@@ -36,6 +37,7 @@ def _shares(
     model: Path, texts: Texts, tokens: dict[int, int], starts: int, rounds: int
 ) -> dict[str, Readings]:
     shares: dict[tuple[str, int], list[float]] = defaultdict(list)
+    shuffler = random.Random(0)  # A process that runs twice in a row finds the CPU's caches warm.
     for _ in range(starts):
         with ExitStack() as running:
             peers = {}
@@ -47,7 +49,7 @@ def _shares(
             for streams, length in tokens.items():
                 asks = [Ask([message("user", x)], length) for x in texts.questions[:streams]]
                 for number in range(-1, rounds):  # The first round fills the caches.
-                    order = [*peers][:: -1 if number % 2 else 1]
+                    order = shuffler.sample([*peers], len(peers))
                     rates = {name: _rate(peers[name], asks) for name in order}
                     for name in order if number >= 0 else ():
                         shares[name, streams].append(rates[name] / rates["driver"])
@@ -58,7 +60,7 @@ def _shares(
 
 
 def on_the_model(model: Path, texts: Texts) -> dict[str, Readings]:
-    return _shares(model, texts, {1: 48, 8: 24}, starts=3, rounds=4)
+    return _shares(model, texts, {1: 48, 8: 32}, starts=5, rounds=5)
 
 
 def on_a_tiny_model(_: Path, texts: Texts) -> dict[str, Readings]:

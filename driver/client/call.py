@@ -16,10 +16,10 @@ from mlx_driver.client.errors import DriverError
 
 Frame = dict[str, Any]
 ENDINGS = ("done", "error")
-# The least time between two wakings of one reader for text: a frame of a screen. Waking it for
+# The least time between two wakings of one reader for text: a frame of video. Waking it for
 # each token of a fast model takes processor time from the model. The first text and the ending
 # never wait.
-PACE = 1 / 60
+PACE = 1 / 30
 
 
 class _Wait(NamedTuple):

@@ -1,6 +1,7 @@
 """The flags, the socket, and the server's start and end."""
 
 import argparse
+import asyncio
 import ipaddress
 import os
 import socket
@@ -9,6 +10,8 @@ from importlib import util
 
 from mlx_driver.arguments import add_model_arguments, settings_from
 from mlx_driver.commands.loading import cause
+from mlx_driver.commands.serve.pool import Pool
+from mlx_driver.commands.serve.server import serve
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.files import reason
 from mlx_driver.utils.log import note
@@ -76,10 +79,8 @@ def run(args: argparse.Namespace) -> int:
         if not (util.find_spec("starlette") and util.find_spec("uvicorn")):
             raise DriverError("serve needs an extra: pip install 'mlx-driver[serve]'")
         listener = _listen(args.host, args.port, bool(key))
-        from mlx_driver.commands.serve.server import serve
-
         origins = [origin.rstrip("/") for origin in args.allow_origin]
-        return serve(listener, _settings(args), key, origins)
+        return asyncio.run(serve(listener, Pool(_settings(args)), key, origins))
     except DriverError as error:
         note(cause(error))
         return 1

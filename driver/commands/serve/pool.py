@@ -9,7 +9,6 @@ from dataclasses import replace
 from mlx_driver.client import AsyncModel, DriverError
 from mlx_driver.client.async_model import Loading
 from mlx_driver.commands.loading import starting
-from mlx_driver.commands.serve import shares
 from mlx_driver.commands.serve.errors import Refusal
 from mlx_driver.utils.log import note
 from mlx_driver.utils.settings import Settings
@@ -30,6 +29,8 @@ class Pool:
     def __init__(self, models: list[Settings]) -> None:
         self._memory = models[0].memory or 0
         if len(models) > 1:
+            from mlx_driver.commands.serve import shares
+
             weights = {each.model: shares.weight_bytes(each) for each in models}
             self._memory = self._memory or shares.machine_memory(models[0])
             limits = shares.divide(self._memory, weights)

@@ -1,59 +1,38 @@
-"""Runs the application on uvicorn, from loading the models to the exit status."""
+"""The server's life, from loading the models to the exit status."""
 
 import asyncio
 import signal
 import socket
+from importlib import import_module
 
-import uvicorn
-
-from mlx_driver.commands.serve.app import application
 from mlx_driver.commands.serve.pool import Pool
 from mlx_driver.utils.log import note
-from mlx_driver.utils.settings import Settings
-
-KEEP_ALIVE = 75  # Seconds. Clients drop an idle connection sooner, so the two never race.
-GRACE = 2  # Seconds that a stopped server waits for its clients to read their last bytes.
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, pool: Pool) -> None:
-        super().__init__(config)
-        self._pool = pool
+async def serve(bound: socket.socket, pool: Pool, key: str, origins: list[str]) -> int:
+    loop = asyncio.get_running_loop()
+    stopped: asyncio.Future[int] = loop.create_future()
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Closing the models ends each open reply with an error, and lets cache writes finish."""
-        await asyncio.gather(self._pool.close(), super().shutdown(sockets))
+    def stop(number: int) -> None:
+        if not stopped.done():
+            stopped.set_result(128 + number)
 
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
+    loading = asyncio.ensure_future(pool.preload())
+    try:
+        # The HTTP libraries are imported while the first driver starts.
+        await asyncio.to_thread(import_module, "mlx_driver.commands.serve.listener")
+        from mlx_driver.commands.serve.listener import Listener
 
-def serve(listener: socket.socket, models: list[Settings], key: str, origins: list[str]) -> int:
-    pool, received = Pool(models), list[int]()
-    config = uvicorn.Config(
-        application(pool, key, origins),
-        lifespan="off",
-        ws="none",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE,
-        timeout_graceful_shutdown=GRACE,
-    )
-
-    async def main() -> None:
-        try:
-            await pool.preload()
-            # uvicorn takes these signals while it serves, and raises them again when it is done.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda number, _: received.append(number))
-            host, port = listener.getsockname()[:2]
+        await asyncio.wait((loading, stopped), return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if not stopped.done():
+            loading.result()
+            host, port = bound.getsockname()[:2]
             shown = f"[{host}]" if ":" in host else host
             note(f"serving {', '.join(pool.names)} at http://{shown}:{port}/v1")
-            server = _Server(config, pool)
-            with server.capture_signals():
-                server.should_exit = bool(received)
-                await server.serve([listener])
-        finally:
-            await pool.close()
-
-    asyncio.run(main())
-    return 128 + received[0] if received else 0
+            await Listener(pool, key, origins, stopped).serve([bound])
+        return await stopped
+    finally:
+        loading.cancel()
+        await pool.close()
