@@ -249,7 +249,9 @@ def test_embed_rerank_and_score_have_the_protocols_shapes(model):
     score = requests.score([user("Hi")], ["a"], {})
     assert sent(score) == {"method": "score", "messages": [user("Hi")], "continuations": ["a"]}
     assert sent(requests.score("Hi", ["a"], {}))["prompt"] == "Hi"
-    (first,) = score.read(done({"scores": [{"logprob": -1, "token_count": 1, "greedy": True}]}))
+    (first,) = score.read(
+        done({"scores": [{"logprob": -1, "token_count": 1, "greedy": True}]})
+    ).scores
     assert (first.logprob, first.greedy) == (-1, True)
     assert failure(model.embed, "a").code == failure(model.rerank, "q", ["a"]).code == "unsupported"
 
@@ -346,3 +348,9 @@ def test_the_driver_dies_with_its_parent_even_when_a_fork_lives_on(folder):
         assert (code, gone(int(fork))) == (b"closed", False)
     finally:
         os.kill(int(fork), signal.SIGKILL)
+
+
+def test_the_example_agent_answers_from_its_tool():
+    example = Path(__file__).parents[1] / "examples" / "agent.py"
+    printed = subprocess.check_output([sys.executable, example], text=True)
+    assert printed == "temperature(Oslo)\nAnswer(celsius=14)\n"

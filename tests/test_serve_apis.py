@@ -14,7 +14,7 @@ import openai
 import pydantic
 import pytest
 
-from mlx_driver import Embeddings, Ranking
+from mlx_driver import EmbedResult, RerankResult
 from mlx_driver.commands.serve.apis import retrieval
 from tests.host import assistant, system, user
 from tests.server import Server
@@ -336,10 +336,10 @@ class Encoder:
         yield self
 
     async def embed(self, texts, dimensions):
-        return Embeddings([[len(text) / 2] * dimensions for text in texts], 7)
+        return EmbedResult([[len(text) / 2] * dimensions for text in texts], 7)
 
     async def rerank(self, _, documents):
-        return Ranking([float(len(text)) for text in documents], 7)
+        return RerankResult([float(len(text)) for text in documents], 7)
 
 
 def answer(handler, **body):

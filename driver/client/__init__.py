@@ -5,20 +5,12 @@ from mlx_driver.client.errors import DriverError, ErrorCode
 from mlx_driver.client.messages import Conversation, Image, Message
 from mlx_driver.client.model import Model, load
 from mlx_driver.client.options import GenerateOptions, LoadOptions
-from mlx_driver.client.results import (
-    Content,
-    Embeddings,
-    Ranking,
-    Result,
-    Score,
-    ToolCall,
-    ToolRun,
-    Usage,
-)
+from mlx_driver.client.results import Content, Result, ToolCall, ToolRun, Usage
 from mlx_driver.client.streams import AsyncStream, Stream
 from mlx_driver.client.tools import Tool
 from mlx_driver.utils.protocol import events
 from mlx_driver.utils.protocol.events import Progress
+from mlx_driver.utils.protocol.results import EmbedResult, RerankResult, ScoreResult
 
 __all__ = [
     "AsyncModel",
@@ -26,7 +18,7 @@ __all__ = [
     "Content",
     "Conversation",
     "DriverError",
-    "Embeddings",
+    "EmbedResult",
     "ErrorCode",
     "GenerateOptions",
     "Image",
@@ -34,9 +26,9 @@ __all__ = [
     "Message",
     "Model",
     "Progress",
-    "Ranking",
+    "RerankResult",
     "Result",
-    "Score",
+    "ScoreResult",
     "Stream",
     "Tool",
     "ToolCall",

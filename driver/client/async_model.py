@@ -20,10 +20,7 @@ from mlx_driver.client.options import (
     RerankOptions,
 )
 from mlx_driver.client.results import (
-    Embeddings,
-    Ranking,
     Result,
-    Score,
     ToolRun,
     result_from,
     value_from,
@@ -31,7 +28,13 @@ from mlx_driver.client.results import (
 from mlx_driver.client.schemas import JsonSchema, Parsed
 from mlx_driver.client.streams import AsyncStream
 from mlx_driver.client.tool_loop import MAX_STEPS, ToolLoop
-from mlx_driver.utils.protocol.results import CachePrefillResult, StatsResult
+from mlx_driver.utils.protocol.results import (
+    CachePrefillResult,
+    EmbedResult,
+    RerankResult,
+    ScoreResult,
+    StatsResult,
+)
 
 
 async def _in_thread(function: Callable[[], Any]) -> Any:
@@ -126,22 +129,22 @@ class AsyncModel(BaseModel):
 
     async def embed(
         self, texts: str | Sequence[str], **options: Unpack[EmbedOptions]
-    ) -> Embeddings:
+    ) -> EmbedResult:
         """A vector for each text."""
         return await self._ask(requests.embed(texts, options))
 
     async def rerank(
         self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
-    ) -> Ranking:
+    ) -> RerankResult:
         """How well each document answers the query."""
         return await self._ask(requests.rerank(query, documents, options))
 
     async def score(
         self,
         prompt: Conversation | Sequence[int],
-        continuations: Sequence[str],
+        continuations: Sequence[str | Sequence[int]],
         **options: Unpack[PromptOptions],
-    ) -> list[Score]:
+    ) -> ScoreResult:
         """How likely each continuation is after a text, token ids or messages."""
         return await self._ask(requests.score(prompt, continuations, options))
 

@@ -21,10 +21,7 @@ from mlx_driver.client.options import (
     RerankOptions,
 )
 from mlx_driver.client.results import (
-    Embeddings,
-    Ranking,
     Result,
-    Score,
     ToolRun,
     result_from,
     value_from,
@@ -32,7 +29,13 @@ from mlx_driver.client.results import (
 from mlx_driver.client.schemas import JsonSchema, Parsed
 from mlx_driver.client.streams import Stream
 from mlx_driver.client.tool_loop import MAX_STEPS, ToolLoop
-from mlx_driver.utils.protocol.results import CachePrefillResult, StatsResult
+from mlx_driver.utils.protocol.results import (
+    CachePrefillResult,
+    EmbedResult,
+    RerankResult,
+    ScoreResult,
+    StatsResult,
+)
 
 
 class Model(BaseModel):
@@ -116,22 +119,22 @@ class Model(BaseModel):
         """Compute the start of a conversation ahead of time, in memory or into `cache_path`."""
         return self._ask(requests.prefill(conversation, options))
 
-    def embed(self, texts: str | Sequence[str], **options: Unpack[EmbedOptions]) -> Embeddings:
+    def embed(self, texts: str | Sequence[str], **options: Unpack[EmbedOptions]) -> EmbedResult:
         """A vector for each text."""
         return self._ask(requests.embed(texts, options))
 
     def rerank(
         self, query: str, documents: Sequence[str], **options: Unpack[RerankOptions]
-    ) -> Ranking:
+    ) -> RerankResult:
         """How well each document answers the query."""
         return self._ask(requests.rerank(query, documents, options))
 
     def score(
         self,
         prompt: Conversation | Sequence[int],
-        continuations: Sequence[str],
+        continuations: Sequence[str | Sequence[int]],
         **options: Unpack[PromptOptions],
-    ) -> list[Score]:
+    ) -> ScoreResult:
         """How likely each continuation is after a text, token ids or messages."""
         return self._ask(requests.score(prompt, continuations, options))
 

@@ -18,14 +18,20 @@ from mlx_driver.client.messages import (
     encode_image,
     listed,
 )
-from mlx_driver.client.results import Embeddings, Ranking, Score, result_from, typed, value_from
+from mlx_driver.client.results import EmbedResult, result_from, typed, value_from
 from mlx_driver.client.schemas import schema_of
 from mlx_driver.client.tools import encode_tool
 from mlx_driver.utils import errors
 from mlx_driver.utils.protocol.events import Progress
 from mlx_driver.utils.protocol.limits import LIMITS, enforce
 from mlx_driver.utils.protocol.requests import Options
-from mlx_driver.utils.protocol.results import CachePrefillResult, StatsResult
+from mlx_driver.utils.protocol.results import (
+    CachePrefillResult,
+    EmbedResult,
+    RerankResult,
+    ScoreResult,
+    StatsResult,
+)
 
 T = TypeVar("T")
 Keywords = Mapping[str, Any]
@@ -117,7 +123,7 @@ def _prepare(
             request[name] = [encode_tool(tool) for tool in value]
         elif name.endswith("cache_path"):
             request[name] = absolute(value)
-        elif name in Options.__struct_fields__ or name == "prompt_logprobs":
+        elif name in Options.__struct_fields__:
             request.setdefault("options", {})[name] = value
         else:
             request["maxImageSize" if name == "max_image_size" else name] = value
@@ -168,28 +174,28 @@ def prefill(conversation: Conversation, given: Keywords) -> Prepared[CachePrefil
     return _prepare(request, given, keywords.PrefillOptions, lambda x: typed(x, CachePrefillResult))
 
 
-def embed(texts: str | Sequence[str], given: Keywords) -> Prepared[Embeddings]:
+def embed(texts: str | Sequence[str], given: Keywords) -> Prepared[EmbedResult]:
     request = {"method": "embed", "input": texts}
-    return _prepare(request, given, keywords.EmbedOptions, lambda x: typed(x, Embeddings))
+    return _prepare(request, given, keywords.EmbedOptions, lambda x: typed(x, EmbedResult))
 
 
-def rerank(query: str, documents: Sequence[str], given: Keywords) -> Prepared[Ranking]:
+def rerank(query: str, documents: Sequence[str], given: Keywords) -> Prepared[RerankResult]:
     request = {"method": "rerank", "query": query, "documents": documents}
-    return _prepare(request, given, keywords.RerankOptions, lambda x: typed(x, Ranking))
+    return _prepare(request, given, keywords.RerankOptions, lambda x: typed(x, RerankResult))
 
 
 def score(
-    prompt: Conversation | Sequence[int], continuations: Sequence[str], given: Keywords
-) -> Prepared[list[Score]]:
+    prompt: Conversation | Sequence[int],
+    continuations: Sequence[str | Sequence[int]],
+    given: Keywords,
+) -> Prepared[ScoreResult]:
     source: Any = prompt
     if len(source) and isinstance(source[0], Mapping):
         request = _messages("score", source, given)
     else:
         request = _text("score", "prompt", source, given)
     request["continuations"] = continuations
-    return _prepare(
-        request, given, keywords.PromptOptions, lambda x: typed(x["scores"], list[Score])
-    )
+    return _prepare(request, given, keywords.PromptOptions, lambda x: typed(x, ScoreResult))
 
 
 def capabilities(given: Keywords) -> Prepared[dict[str, Any]]:

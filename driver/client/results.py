@@ -89,29 +89,6 @@ class ToolRun(Result[T_co]):
     steps: list[Result[Any]] = field(repr=False)
 
 
-@dataclass
-class Embeddings:
-    embeddings: list[list[float]]
-    prompt_tokens: int
-
-
-@dataclass
-class Ranking:
-    """The model's raw scores, in the documents' order."""
-
-    scores: list[float]
-    prompt_tokens: int
-
-
-@dataclass
-class Score:
-    """`greedy` says whether each token of the continuation was the likeliest."""
-
-    logprob: float
-    token_count: int
-    greedy: bool
-
-
 def typed(value: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)

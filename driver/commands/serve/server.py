@@ -25,7 +25,7 @@ async def serve(bound: socket.socket, pool: Pool, key: str, origins: list[str]) 
         await asyncio.to_thread(import_module, "mlx_driver.commands.serve.listener")
         from mlx_driver.commands.serve.listener import Listener
 
-        await asyncio.wait((loading, stopped), return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        await asyncio.wait((loading, stopped), return_when=asyncio.FIRST_COMPLETED)
         if not stopped.done():
             loading.result()
             host, port = bound.getsockname()[:2]
