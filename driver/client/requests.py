@@ -18,7 +18,7 @@ from mlx_driver.client.messages import (
     encode_image,
     listed,
 )
-from mlx_driver.client.results import EmbedResult, result_from, typed, value_from
+from mlx_driver.client.results import result_from, typed, value_from
 from mlx_driver.client.schemas import schema_of
 from mlx_driver.client.tools import encode_tool
 from mlx_driver.utils import errors
