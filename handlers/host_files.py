@@ -152,6 +152,7 @@ class HostFiles:
                     generation=Generation(),
                     marks=[mark for mark in job.marks if mark < length],
                     source=None,
+                    scoring=None,
                     export=Export(deliver, offsets or ()),
                     priority=Priority.LOW,
                 )

@@ -19,6 +19,7 @@ def resolve(options: Options, checkpoint: Checkpoint, prompt_length: int) -> Gen
     enforce("beams", options.num_beams, "options.num_beams")
     enforce("beams", options.n, "options.n")
     enforce("logprobs", options.logprobs or 0, "options.logprobs")
+    enforce("logprobs", options.prompt_logprobs or 0, "options.prompt_logprobs")
     if 1 < options.num_beams < options.n:
         raise DriverError("options.n: it cannot be more than num_beams")
     if not all(0 <= token < checkpoint.vocab_size for token in options.logit_bias):

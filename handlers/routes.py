@@ -9,6 +9,7 @@ from mlx_driver.handlers import (
     chat,
     completion,
     render,
+    score,
     status,
     tokenize,
 )
@@ -28,6 +29,7 @@ _HANDLERS: dict[type[requests.Request], Callable[[Session, Any, Reply], None]] =
     requests.FormatTest: render.format_test,
     requests.Tokenize: tokenize.handle,
     requests.CachePrefill: cache_prefill.handle,
+    requests.Score: score.handle,
 }
 
 

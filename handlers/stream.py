@@ -4,7 +4,9 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from mlx_driver.backends.engine.job import Job, Priority
+import numpy as np
+
+from mlx_driver.backends.engine.job import Job, Priority, Scoring
 from mlx_driver.backends.prefix_cache.cache_file import CacheFile
 from mlx_driver.handlers import options
 from mlx_driver.handlers.finishing import OnFinish, Unasked
@@ -29,6 +31,17 @@ def _next_turn(language: Language, request: Chat, reply: Message) -> Job | None:
     )
 
 
+def _scoring(request: Chat | Generate, prompt: Prompt) -> Scoring | None:
+    """An image's tokens are not predicted, so scoring starts after the last of them."""
+    if request.options.prompt_logprobs is None:
+        return None
+    start = 1
+    if prompt.media:
+        prompt.media.stamp(keys := np.array(prompt.ids, np.int64))
+        start += int(np.flatnonzero(keys < 0).max(initial=0))
+    return Scoring(start, request.options.prompt_logprobs)
+
+
 def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Reply) -> None:
     language, settings = session.language, session.settings
     generation = options.resolve(request.options, language.checkpoint, len(prompt.ids))
@@ -44,11 +57,14 @@ def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Rep
         marks=prompt.marks,
         media=prompt.media,
         source=file,
+        scoring=_scoring(request, prompt),
     )
 
     def finish(event: Finished) -> None:
         completed = event.finish_reason != "cancelled"
         event.cache_loaded = file.usable if file else None
+        if job.scoring and event.prompt_logprobs is not None:
+            event.prompt_logprobs[:0] = [None] * job.scoring.start
         if file and file.spoilt and completed:
             session.files.repair(file, job)
         if settings.drafter is not None and not os.environ.get("MLX_NO_STATS"):

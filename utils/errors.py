@@ -1,6 +1,6 @@
 """The exceptions that reach hosts."""
 
-from typing import Literal
+from typing import Literal, Self
 
 Code = Literal[
     "invalid_request",
@@ -34,3 +34,12 @@ class ContextOverflow(DriverError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length
+        self._count = count
+
+    def naming(self, subject: str, advice: str = "") -> Self:
+        """The same for a text that is only read, so that no reply needs room."""
+        self.args = (
+            f"context length exceeded: {subject} has {self._count} tokens, and the model reads at"
+            f" most {self.context_length}{advice}",
+        )
+        return self

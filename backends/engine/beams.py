@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from mlx_driver.backends.engine.job import Job, Sampling
+from mlx_driver.backends.engine.job import Sampling
 from mlx_driver.backends.engine.sampling import GREEDY_BELOW, Drawn, best, log_softmax
 from mlx_driver.backends.engine.sequence import Row, Sequence
 from mlx_driver.backends.engine.task import Task
@@ -14,10 +13,6 @@ class BeamTask(Task):
     """Keeps the likeliest replies of each length. It draws nothing at random."""
 
     speculates = False  # Beams are compared at equal lengths, so each grows by one token a step.
-
-    def __init__(self, job: Job, xp: Any) -> None:
-        super().__init__(job)
-        self._xp = xp
 
     @cached_property
     def _sampling(self) -> Sampling:

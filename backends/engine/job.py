@@ -67,6 +67,15 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """Asks for `prompt_logprobs`: an entry for each token from `start` on, then for each ending."""
+
+    start: int  # At least 1, since nothing comes before the first token.
+    alternatives: int
+    endings: Sequence[int] = ()  # Tokens that might follow the prompt.
+
+
+@dataclass(frozen=True)
 class Export:
     """Hands over the whole of a computed prompt, just before the job finishes."""
 
@@ -84,5 +93,6 @@ class Job:
     media: Media | None = None
     source: Source | None = None  # Files to start from, besides the engine's own tiers.
     export: Export | None = None
+    scoring: Scoring | None = None
     priority: Priority = Priority.NORMAL
     submitted: float = field(default_factory=time.perf_counter)

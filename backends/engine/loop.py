@@ -48,7 +48,9 @@ class Engine:
         self._runner, self._reuse, self._drafts = runner, reuse, drafts
         self._budget, self._memory = budget, memory
         self._inbox, self._writer = inbox, writer
-        self._scheduler = Scheduler(budget, ops.prefill_chunk, ops.shared_chunk, runner.layers)
+        self._scheduler = Scheduler(
+            budget, ops.prefill_chunk, ops.shared_chunk, runner.layers, runner.vocab_size
+        )
         self._sampler = Sampler(ops)
         self._watch = CopyWatch(runner)
         self._masks = Masks(inbox.wake)
@@ -97,7 +99,7 @@ class Engine:
             item.listener.send(error_event(error))
 
     def _task_for(self, job: Job) -> Task:
-        return BeamTask(job, self._runner.ops.xp) if job.generation.beams > 1 else Task(job)
+        return (BeamTask if job.generation.beams > 1 else Task)(job, self._runner.ops.xp)
 
     def _admit(self) -> bool:
         """Start what can start. Returns whether a task is finding its state, and can go on."""

@@ -63,8 +63,7 @@ class Reuse:
         """Give `task` the longest state that the caches have, or that another task will compute."""
         fresh = not task.sequences
         keys = task.keys if fresh else task.sequences[0].keys(task.length)
-        # The last token is always fed: its logits give the next token of the reply.
-        keys = keys[:-1] if task.max_tokens else keys
+        keys = keys[: task.reusable]
         state = yield from self._recall(task, keys, running)
         while leader := self._leader(task, keys, state.length, running):
             first, shared = leader[0].sequences[0], leader[1]
@@ -198,7 +197,7 @@ class Reuse:
             return state
         export = task.job.export
         listed = _capped(at for at in (export.resume_at if export else ()) if 0 < at <= len(keys))
-        last = len(task.keys) - 1
+        last = task.branch_point
         task.marks |= {*_capped(task.job.marks), *listed, min(self.tree.match(keys), last), last}
         # Those that have yet to start will want to go on from where they part from this prompt.
         parts = (common_length(other.keys[:-1], keys) for other in running if not other.ready)

@@ -46,9 +46,13 @@ class Drawn:
 
     def token(self, index: int) -> int:
         if (token := self._read[index]) < 0:
-            cause = "its weights or its config may be damaged, or overflow this dtype"
-            raise DriverError(f"the model's scores are not finite: {cause}", "internal")
+            raise not_finite()
         return token
+
+
+def not_finite() -> DriverError:
+    cause = "its weights or its config may be damaged, or overflow this dtype"
+    return DriverError(f"the model's scores are not finite: {cause}", "internal")
 
 
 def is_greedy(sampling: Sampling) -> bool:

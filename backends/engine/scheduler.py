@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from mlx_driver.backends.engine.budget import Budget
 from mlx_driver.backends.engine.job import Priority
+from mlx_driver.backends.engine.scoring import LOGIT_COPIES
 from mlx_driver.backends.engine.sequence import Row, Sequence
 from mlx_driver.backends.engine.task import Task
 from mlx_driver.backends.prefix_cache.prefix import common_length
@@ -15,6 +16,8 @@ MAX_SEQUENCES = 64
 MAX_IDLE_TASKS = 16
 STEP_IN_TOKENS = 24  # About how many prompt tokens take as long as one layer of a decode step.
 RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; expect this many more.
+LOGITS_SHARE = 16  # So large a part of the memory may hold the logits of tokens that are scored,
+MAX_LOGITS_BYTES = 1 << 30  # up to this.
 
 Plan = dict[Task, list[Row]]
 
@@ -26,13 +29,17 @@ def paused(task: Task) -> bool:
 class Scheduler:
     """Tasks start in order of arrival, as memory allows."""
 
-    def __init__(self, budget: Budget, chunk: int, shared_chunk: int, layers: int) -> None:
+    def __init__(
+        self, budget: Budget, chunk: int, shared_chunk: int, layers: int, vocab_size: int
+    ) -> None:
         self.waiting: OrderedDict[Task, None] = OrderedDict()
         self.idle: OrderedDict[Task, None] = OrderedDict()  # Those that wait for a pause.
         self.running: dict[Task, int] = {}  # With the prefix that each will share with another.
         self._budget = budget
         self._chunk, self._shared_chunk = chunk, shared_chunk
         self._long_chunk = STEP_IN_TOKENS * layers
+        room = min(budget.free // LOGITS_SHARE, MAX_LOGITS_BYTES)
+        self._most_read = max(room // (LOGIT_COPIES * 4 * vocab_size), 1)
         self._oldest_first = False
 
     def add(self, task: Task) -> None:
@@ -126,15 +133,16 @@ class Scheduler:
         hurried = plan or any(task.job.priority is Priority.IDLE for task in reading)
         longest = max(task.sequences[0].state.length for task in reading)
         left = self._budget.chunk(self._shared_chunk if hurried else self._chunk, longest)
+        readable = self._most_read
         for task in reading:
             sequence = task.sequences[0]
             most = left if may_choose(sequence) else min(left, sequence.unfed - 1)
-            if most > 0:
-                plan[task] = [row := self._row(task, sequence, most)]
-                left -= row.size
+            if most > 0 and (row := self._row(task, sequence, most, readable)).size:
+                plan[task] = [row]
+                left, readable = left - row.size, max(readable - row.reads, 0)
         return plan
 
-    def _row(self, task: Task, sequence: Sequence, most: int) -> Row:
+    def _row(self, task: Task, sequence: Sequence, most: int, readable: int = 0) -> Row:
         start, end = sequence.state.length, len(sequence.tokens)
         marks = [mark for mark in task.marks if mark > start] if sequence.state.recurrent else []
         stop = min(end, start + most, *marks)
@@ -142,8 +150,4 @@ class Scheduler:
         # more than giving the last token a step of its own costs.
         if stop == end and stop - start > self._long_chunk and task.max_tokens:
             stop -= 1
-        if task.job.media:
-            stop = task.job.media.chunk_end(start, stop)
-        return Row(
-            sequence, start, stop, stop == end and task.max_tokens > 0, start < len(task.keys)
-        )
+        return task.row(sequence, stop, readable)

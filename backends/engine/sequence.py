@@ -119,14 +119,19 @@ class Row:
     draft: list[int] = field(default_factory=list)
     chance: float = 1.0  # That the whole draft will be accepted.
     savepoint: Savepoint | None = None
-    logits: range = range(
-        0
-    )  # Its rows of the step's logits: before the draft, and after each token.
+    # Its rows of the step's logits: before the draft, and after each token.
+    logits: range = range(0)
+    reads: int = 0  # Of how many tokens before `stop` the task reads the model's outputs.
     draws: dict[int, int] = field(default_factory=dict)  # For some of those, which draw it is.
 
     @property
     def size(self) -> int:
         return self.stop - self.start + len(self.draft)
+
+    @property
+    def outputs(self) -> int:
+        """How many of its last tokens need logits."""
+        return max(self.reads, self.chooses) + len(self.draft)
 
     def agreed(self) -> int:
         """How many of the draft's first tokens the sequence has."""

@@ -6,8 +6,7 @@ with tokens that nobody has read yet, and the host reads them and computes masks
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-
-import mlx.core as mx
+from typing import Any
 
 from mlx_driver.backends.engine import masks
 from mlx_driver.backends.engine.sampling import Draw, Drawn, Sampler
@@ -26,7 +25,7 @@ class Step:
         self.plan = plan
         self.drawn: Drawn | None = None
         self._before = before
-        self._logits: mx.array | None = None
+        self._logits: Any = None
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -50,8 +49,7 @@ class Step:
             known = [~last[sequence]] if before else sequence.tokens[row.start : row.stop]
             if row.draft or before:
                 row.savepoint = sequence.state.savepoint()
-            outputs = len(row.draft) + 1 if row.chooses else 0
-            feeds.append(Feed(sequence.state, known + row.draft, outputs, sequence.job.media))
+            feeds.append(Feed(sequence.state, known + row.draft, row.outputs, sequence.job.media))
         logits = runner.forward(feeds, before.drawn.tokens if before and before.drawn else None)
         self._logits = logits.array
         for row, own in zip(self.rows, logits.rows, strict=True):
@@ -59,11 +57,14 @@ class Step:
 
     def draw(self, sampler: Sampler, guard: Callable[[Task], AbstractContextManager[None]]) -> None:
         draws: list[Draw] = []
+        logits, self._logits = self._logits, None
         for task, rows in list(self.plan.items()):
             with guard(task):
                 for row in rows:
+                    if row.reads:
+                        task.read(row, logits[row.logits.start : row.logits.stop])
+                        row.logits = row.logits[row.reads - 1 :]
                     draws += task.draws(row, len(draws)) if row.chooses else []
-        logits, self._logits = self._logits, None
         if draws:
             self.drawn = sampler(logits, draws)
 

@@ -10,6 +10,7 @@ import numpy as np
 from mlx_driver.backends.engine import masks
 from mlx_driver.backends.engine.job import Job, Sampling
 from mlx_driver.backends.engine.sampling import Draw, Drawn, best, log_softmax
+from mlx_driver.backends.engine.scoring import Scorer
 from mlx_driver.backends.engine.sequence import Row, Sequence
 from mlx_driver.backends.kv.snapshot import Snapshot
 from mlx_driver.backends.kv.state import State
@@ -30,7 +31,8 @@ class Task:
 
     speculates = True
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, xp: Any) -> None:
+        """`xp` is the array library of the model's logits."""
         self.job = job
         self.generation = generation = job.generation
         self.keys: Keys = np.array(job.prompt, np.int64)
@@ -48,6 +50,8 @@ class Task:
         self.snapshots: dict[int, Snapshot] = {}  # Kept only for a job that exports its state.
         self.failures = 0  # The steps that have failed since it last chose a token.
         self.cached_tokens = self.decode_steps = self.draft_tokens = self.accepted_tokens = 0
+        self._xp = xp
+        self._scorer = job.scoring and Scorer(job, job.scoring, xp)
         self._forked = False
         self._logprobs: list[Logprob] = []
         self._started = self._first_token = 0.0
@@ -61,6 +65,36 @@ class Task:
     def length(self) -> int:
         """Of its prompt and of what it has generated."""
         return len(self.sequences[0].tokens if self.sequences else self.keys)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from a cache, which holds no logits."""
+        if self._scorer and not self._scorer.done:
+            return self._scorer.position
+        return self.length - bool(self.max_tokens)
+
+    @property
+    def branch_point(self) -> int:
+        """Where a job with the same prompt would go on from."""
+        scoring = self.job.scoring
+        return (scoring.start if scoring and scoring.endings else len(self.keys)) - 1
+
+    def row(self, sequence: Sequence, stop: int, most_read: int) -> Row:
+        """The sequence's part in a step that would end at `stop`."""
+        start, scorer = sequence.state.length, self._scorer
+        unread = scorer.position if scorer and not scorer.done else len(sequence.tokens)
+        stop = min(stop, unread + most_read)
+        if self.job.media:
+            stop = self.job.media.chunk_end(start, stop)
+        chooses = stop == len(sequence.tokens) and self.max_tokens > 0
+        reads = max(stop - unread, 0)
+        return Row(sequence, start, stop, chooses, start < len(self.keys), reads=reads)
+
+    def read(self, row: Row, outputs: Any) -> None:
+        """Take what the model gave for the last `row.reads` of the row's tokens."""
+        assert self._scorer
+        self._scorer.read(outputs[: row.reads])
+        self.failures = 0
 
     def start(self, state: State) -> None:
         if self.sequences:  # It made way, or was in a step that failed. Its tokens stand.
@@ -110,7 +144,7 @@ class Task:
         ]
         if ranked:
             self._flush(ranked[0])
-        marks = (self.job.submitted, started, first, now)
+        marks, scorer = (self.job.submitted, started, first, now), self._scorer
         return Finished(
             finish_reason=candidates[0].finish_reason if ranked else "cancelled",
             prompt_tokens=len(self.keys),
@@ -122,6 +156,7 @@ class Task:
             accepted_tokens=self.accepted_tokens,
             timings=Timings(*(round(1000 * x, 2) for x in np.diff(marks).tolist())),
             logprobs=None if self.generation.logprobs is None else self._logprobs,
+            prompt_logprobs=scorer.entries if scorer and scorer.done else None,
             candidates=candidates if self.fanout > 1 else None,
             stop_sequence=ranked[0].stream.stopped_by if ranked else None,
         )
