@@ -20,6 +20,7 @@ FEW_QUERIES = 32  # A row with more is a chunk of a prompt, and has a call of it
 LONG_RUN = 2048  # From so many keys on, a slice saves more than one more call costs.
 GATHERED_KEYS = 1 << 15  # The most that a batch copies, unless it is one row.
 ALIKE_KEYS = 256  # Up to here, padding is cheaper than one more call.
+FOLDED = 8  # The most queries that Metal's kernel for decoding takes.
 FEW_PACKED = 16  # Up to so many queries, unpacking keys costs more than attending to them.
 
 
@@ -152,9 +153,15 @@ class Gather(Call):
         if window not in self._masks:
             self._masks[window] = self._mask(window)
         keys, values = layout.unpack(gathered(arrays, self._index(arrays[0])))
-        return mx.fast.scaled_dot_product_attention(
+        batch, heads, length, dim = queries.shape
+        # The heads that share keys are taken as queries of one head, so those are read once.
+        folds = batch > length == 1 and 1 < heads // layout.heads <= FOLDED and sinks is None
+        if folds:
+            queries = queries.reshape(batch, layout.heads, -1, dim)
+        result = mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scale, mask=self._masks[window], sinks=sinks
         )
+        return result.reshape(batch, heads, 1, -1) if folds else result
 
 
 def _alone(row: Row, tokens: range, fixed_shapes: bool) -> Call:
