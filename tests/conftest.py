@@ -16,7 +16,12 @@ PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
 settings.load_profile("quick")
-patches.for_attention()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patched():
+    """For tests that run the engine's parts here. The oracle has a process of its own."""
+    patches.for_attention()
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from mlx_driver.backends.prefix_cache import format
 from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.utils.settings import Settings
 from tests.random_models import CONFIG, build, error
+from tests.unpatched import unpatched
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
@@ -134,6 +135,11 @@ OTHER = TOKENS[::-1][:60]
 
 @cache
 def stock(name):
+    return stock_logits(name)
+
+
+@unpatched
+def stock_logits(name):
     """The logits of TOKENS and of OTHER."""
     model, results = build(name, **SMALL | FAMILIES[name]), []
     step = len(TOKENS) if name == "plamo3" else 50

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from tests import oracle
-from tests.conftest import TEXT_KINDS
+from tests.conftest import PATHS, TEXT_KINDS
 from tests.host import generate
 
 PROMPT = list(b"a prompt that is longer than the window")
-PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", "lazy"])
 
 
 def log_softmax(x):

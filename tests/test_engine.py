@@ -6,6 +6,7 @@ import random
 import sys
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import oracle
 from tests.conftest import PATHS, SMOL, TEXT_KINDS
@@ -46,11 +47,13 @@ def test_greedy_equals_stock_in_a_batch_that_requests_join_and_leave(driver, tin
 
 
 def test_greedy_equals_stock_on_a_real_model_alone_and_batched():
-    tokenizer = oracle.stock(SMOL)[1]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
     topics = ["tea", "the sea", "a red kite", "1,024 ants", "naïve cafés", "SQL", "rain", "雪"]
     prompts = [
         tokenizer.apply_chat_template(
-            [user(f"Tell me{' more' * i} about {topic}.")], add_generation_prompt=True
+            [user(f"Tell me{' more' * i} about {topic}.")],
+            add_generation_prompt=True,
+            return_dict=False,
         )[-(8 + 2 * i) :]
         for i, topic in enumerate(topics)
     ]

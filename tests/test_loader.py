@@ -122,7 +122,7 @@ def test_a_broken_model_ends_the_driver_with_one_line_naming_the_cause(model, ca
 
 @pytest.mark.parametrize("kind", TEXT_KINDS)
 def test_every_kind_loads_as_it_does_in_mlx_lm(tiny, kind):
-    assert logits(loaded(tiny(kind))) == logits(oracle.stock(tiny(kind))[0])
+    assert logits(loaded(tiny(kind))) == [oracle.logits(tiny(kind), PROMPT).tolist()]
 
 
 def test_shards_a_stale_index_a_bom_a_home_path_and_a_subfolder_all_load(model, monkeypatch):

@@ -104,9 +104,8 @@ def test_the_checkpoint_sets_the_sampling_defaults(tmp_path):
 def test_penalties_act_as_defined(host, tiny, options):
     tokens = list(b"penalty")
     answer = host.generate(tokens, max_tokens=30, logprobs=0, **options)
-    network = oracle.stock(tiny("llama"))[0]
     for _ in range(30):
-        logits = np.array(network(mx.array([tokens]))[0, -1])
+        logits = oracle.logits(tiny("llama"), tokens)[-1]
         logits[70] += options.get("logit_bias", {}).get("70", 0)
         penalty = options.get("repetition_penalty") or 1
         for token in set(tokens[-options.get("repetition_context_size", 20) :]):

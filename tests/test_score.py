@@ -2,7 +2,6 @@
 
 import random
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -18,14 +17,8 @@ def words(seed, count):
     return "".join(random.Random(seed).choices("abcdefghij klmnop", k=count))
 
 
-def stock_logprobs(model, ids):
-    """Row n is the distribution of the token after ids[n]."""
-    logits = oracle.stock(model)[0](mx.array(ids)[None])[0]
-    return np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
-
-
 def expected(model, prompt, continuation):
-    rows = stock_logprobs(model, prompt + continuation)[len(prompt) - 1 : -1]
+    rows = oracle.all_logprobs(model, prompt + continuation)[len(prompt) - 1 : -1]
     return {
         "logprob": pytest.approx(rows[range(len(rows)), continuation].sum(), rel=1e-4, abs=1e-3),
         "token_count": len(continuation),
@@ -56,7 +49,7 @@ def test_prompt_logprobs_equal_stock_though_the_prompt_is_cached(driver, tiny, k
     ids, text = list(prompt.encode()), host.generate(prompt).text
     answer, _ = host.together([generate(prompt, prompt_logprobs=3), generate(words(4, 50))])
     first, *entries = answer.prompt_logprobs
-    rows = stock_logprobs(model, ids)[:-1]
+    rows = oracle.all_logprobs(model, ids)[:-1]
     assert (first, answer.text, "".join(x["text"] for x in entries)) == (None, text, prompt[1:])
     assert [x["logprob"] for x in entries] == pytest.approx(rows[range(279), ids[1:]], abs=2e-3)
     top = [[other["logprob"] for other in x["top"]] for x in entries]
