@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     except BrokenPipeError:  # Nobody reads the table, and the checks are unfinished.
         return 1
     if engine := suite.engine:
-        used = f"{engine.device}, {engine.attention} attention; shortcuts: "
+        used = f"device: {engine.device}; attention: {engine.attention}; shortcuts: "
         failed = f"; failed their probe: {', '.join(engine.failed)}" if engine.failed else ""
         print(f"{'engine':24}{used}{', '.join(engine.shortcuts) or 'none'}{failed}", file=table)
     counts = Counter(outcome.status for outcome in suite.outcomes)
