@@ -50,7 +50,7 @@ def test_each_line_gets_its_result_in_order_and_a_rerun_does_only_what_is_missin
     assert first[2]["text"] == host.chat([system("Be odd."), user("café")]).text
     assert (first[4]["object"], first[5]["result"]["token_ids"]) == ([1], [ord("c")])
 
-    lines[1], lines[4] = b'"mended"', b'"mended too"'
+    lines[1], lines[4] = b'"mended"', b'{"prompt": "too", "options": {"max_tokens": null}}'
     source.write_bytes(b"\n".join(lines))
     target.write_bytes(target.read_bytes()[:-9])
     assert batch(source, "--system", "Be odd.").returncode == 0
@@ -58,6 +58,8 @@ def test_each_line_gets_its_result_in_order_and_a_rerun_does_only_what_is_missin
     # A result that was computed again would have another seed and other timings.
     assert [old == new for old, new in zip(first, second, strict=True)] == [1, 0, 1, 0, 1, 1]
     assert second[1]["text"] == host.chat([system("Be odd."), user("mended")]).text
+
+    assert second[3]["usage"]["generation_tokens"] == 16
 
     whole = target.read_bytes()
     other = batch(source, "--system", "Be even.")
@@ -74,7 +76,7 @@ def test_a_file_that_holds_something_else_is_left_alone(batch, tmp_path, content
 
 def test_lines_that_a_crash_interrupts_are_run_again(tiny, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    slow = json.dumps({"prompt": "slow", "options": {"max_tokens": 1500, "speculate": False}})
+    slow = json.dumps({"prompt": "slow", "options": {"max_tokens": 3000, "speculate": False}})
     source.write_text(f'"quick"\n{slow}\n')
     with subprocess.Popen(command("batch", tiny("llama"), source, target, *FLAGS)) as process:
         while not (target.exists() and target.stat().st_size) and process.poll() is None:
@@ -82,4 +84,4 @@ def test_lines_that_a_crash_interrupts_are_run_again(tiny, tmp_path):
         (driver,) = psutil.Process(process.pid).children()
         driver.kill()
     assert process.returncode == 0
-    assert [each["usage"]["generation_tokens"] for each in results(tmp_path)] == [16, 1500]
+    assert [each["usage"]["generation_tokens"] for each in results(tmp_path)] == [16, 3000]

@@ -233,7 +233,15 @@ def test_every_option_and_flag_of_the_driver_is_a_keyword():
     assert flags - LoadOptions.__optional_keys__ == {"model"}
 
 
-def test_embed_rerank_and_score_have_the_protocols_shapes(model):
+def test_a_score_is_the_sum_of_a_replys_logprobs(model):
+    for ask, prompt in ((model.chat, [user("Hi")]), (model.complete, "Hi"), (model.complete, [72])):
+        reply = ask(prompt, temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0)
+        own, other = model.score(prompt, [reply.text, "\n"]).scores
+        assert own.logprob == pytest.approx(sum(x.logprob for x in reply.logprobs), abs=1e-3)
+        assert (own.greedy, other.greedy, reply.prompt_logprobs[0]) == (True, False, None)
+
+
+def test_embed_and_rerank_have_the_protocols_shapes(model):
     def sent(prepared):
         return {key: x for key, x in msgspec.json.decode(prepared.call.request).items() if x}
 
@@ -246,13 +254,6 @@ def test_embed_rerank_and_score_have_the_protocols_shapes(model):
     rerank = requests.rerank("q", ["a"], {})
     assert sent(rerank) == {"method": "rerank", "query": "q", "documents": ["a"]}
     assert rerank.read(done({"scores": [-2.5], "prompt_tokens": 3})).scores == [-2.5]
-    score = requests.score([user("Hi")], ["a"], {})
-    assert sent(score) == {"method": "score", "messages": [user("Hi")], "continuations": ["a"]}
-    assert sent(requests.score("Hi", ["a"], {}))["prompt"] == "Hi"
-    (first,) = score.read(
-        done({"scores": [{"logprob": -1, "token_count": 1, "greedy": True}]})
-    ).scores
-    assert (first.logprob, first.greedy) == (-1, True)
     assert failure(model.embed, "a").code == failure(model.rerank, "q", ["a"]).code == "unsupported"
 
 

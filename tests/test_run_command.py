@@ -1,6 +1,7 @@
 """`mlx-driver run`, and the other ways to start the driver."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,8 +14,9 @@ from tests.host import command, system, user
 ROOT = Path(__file__).parent.parent
 
 
-def run(*arguments, stdin=""):
-    return subprocess.run(command("run", *arguments), input=stdin, capture_output=True, text=True)
+def run(*arguments, stdin="", env=None):
+    line, env = command("run", *arguments), os.environ | (env or {})
+    return subprocess.run(line, input=stdin, capture_output=True, encoding="utf-8", env=env)
 
 
 @pytest.fixture
@@ -50,11 +52,18 @@ def test_piped_text_and_every_question_are_one_prompt(host, tiny):
 
 
 def test_json_gives_the_whole_result_with_the_object_that_fits_the_schema(tiny, tmp_path):
-    schema = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
+    schema = {"type": "object", "properties": {"ok": {"const": "雪"}}, "required": ["ok"]}
     (tmp_path / "schema.json").write_text(json.dumps(schema), "utf-8-sig")
-    done = run(tiny("llama"), "--schema", tmp_path / "schema.json", "--json", "Well?")
+    done = run(
+        tiny("llama"),
+        "--schema",
+        tmp_path / "schema.json",
+        "--json",
+        "Well?",
+        env={"PYTHONIOENCODING": "ascii"},
+    )
     result = json.loads(done.stdout)
-    assert (result["object"], result["finish_reason"]) == ({"ok": True}, "stop")
+    assert (result["object"], result["finish_reason"]) == ({"ok": "雪"}, "stop")
     assert result["usage"]["prompt_tokens"] > len("Well?")
 
 

@@ -113,6 +113,16 @@ def test_completions_take_text_ids_and_lists_of_them(server, names, host):
         create(model=names.text, prompt="ab", suffix="c")
 
 
+def test_an_echo_with_logprobs_scores_the_prompt(server, names, host):
+    expected = host.generate("abc", prompt_logprobs=1).prompt_logprobs
+    for prompt in ("abc", [97, 98, 99]):
+        body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 0}
+        _, done = server.ask("/v1/completions", body)
+        first, *rest = done["choices"][0]["logprobs"]["token_logprobs"]
+        assert (first, done["usage"]["completion_tokens"]) == (None, 0)
+        assert rest == pytest.approx([entry["logprob"] for entry in expected[1:]], abs=1e-4)
+
+
 @pytest.mark.xfail(reason="the driver has no options.verbatim yet")
 def test_a_completion_keeps_the_markers_that_a_chat_parses(server, names):
     closes = {"logit_bias": {THINK_END: 100}, "max_tokens": 2}

@@ -1,13 +1,16 @@
 """How commands start their driver."""
 
+import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import fields
 from typing import Any
 
 from mlx_driver.client import DriverError, LoadOptions, Model, Progress, load
 from mlx_driver.utils.settings import Settings
+
+_DOWNLOADING = "mlx-driver: downloading "  # On a terminal, a bar stands for these lines.
 
 
 def load_options(settings: Settings) -> LoadOptions:
@@ -20,6 +23,11 @@ def load_options(settings: Settings) -> LoadOptions:
     return options
 
 
+def _say_all_but_downloads(held: io.StringIO) -> None:
+    lines = held.getvalue().splitlines(keepends=True)
+    sys.stderr.writelines(line for line in lines if not line.startswith(_DOWNLOADING))
+
+
 @contextmanager
 def download_bar(name: str) -> Iterator[Callable[[int, int], None]]:
     """A progress bar on a terminal. It appears, and rich is imported, only if bytes are fetched."""
@@ -27,9 +35,9 @@ def download_bar(name: str) -> Iterator[Callable[[int, int], None]]:
         bars: list[Any] = []
 
         def reach(done: int, total: int) -> None:
-            if not sys.stderr.isatty():
-                return
             if not bars:
+                if not sys.stderr.isatty():
+                    return
                 from rich import progress
                 from rich.console import Console
 
@@ -39,7 +47,12 @@ def download_bar(name: str) -> Iterator[Callable[[int, int], None]]:
                     progress.DownloadColumn(binary_units=True),
                     progress.TransferSpeedColumn(),
                 )
-                bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
+                console = Console(file=sys.stderr)
+                bar = progress.Progress(
+                    *columns, console=console, transient=True, redirect_stderr=False
+                )
+                shown.callback(_say_all_but_downloads, held := io.StringIO())
+                shown.enter_context(redirect_stderr(held))
                 bars.extend((shown.enter_context(bar), bar.add_task(name, total=total)))
             bars[0].update(bars[1], completed=done, total=total)
 
@@ -51,15 +64,13 @@ def starting(settings: Settings) -> Iterator[LoadOptions]:
     """Options for a load that a person watches. The driver's own line on a failed load is left
     out where it repeats the error, which the command shows."""
     held: list[str] | None = []
+    on_terminal = sys.stderr.isatty()
 
     def on_log(line: str) -> None:
-        if line.startswith("mlx-driver: downloading "):
-            if sys.stderr.isatty():  # The bar says it.
-                return
-        elif held is not None:
+        if held is not None and not line.startswith(_DOWNLOADING):
             held.append(line)
-            return
-        sys.stderr.write(f"{line}\n")
+        elif not (on_terminal and line.startswith(_DOWNLOADING)):
+            sys.stderr.write(f"{line}\n")
 
     with download_bar(settings.model) as reach:
 

@@ -89,8 +89,10 @@ class Answerer:
         if request["method"] not in _STREAMS:
             return request
         if isinstance(options := value.get("options") or {}, dict):
-            defaults = {name: each for name, each in self._defaults.items() if name not in value}
-            request["options"] = defaults | options
+            defaults = {name: x for name, x in self._defaults.items() if value.get(name) is None}
+            request["options"] = defaults | {
+                name: x for name, x in options.items() if x is not None
+            }
         if self._system and isinstance(prompt := value.get("prompt"), str):
             request["prompt"] = f"{self._system}\n\n{prompt}"
         if self._system and isinstance(messages := value.get("messages"), list) and messages:

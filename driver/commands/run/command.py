@@ -44,6 +44,8 @@ def _piped() -> str:
 
 
 def run(args: argparse.Namespace) -> int:
+    if sys.stdout:  # A model writes any character, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     questions = [*args.prompt, *([" ".join(args.words)] if args.words else [])]
     try:
         with start(settings_from(args)) as model:
