@@ -15,7 +15,7 @@ from mlx_driver.utils.errors import DriverError
 MAX_SEQUENCES = 64
 MAX_IDLE_TASKS = 16
 STEP_IN_TOKENS = 24  # About how many prompt tokens take as long as one layer of a decode step.
-RESERVED_REPLY = 1024  # Most replies are far shorter than max_tokens; expect this many more.
+RESERVED_REPLY = 256  # The tokens that a reply is expected to go on for. A longer one may make way.
 LOGITS_SHARE = 16  # So large a part of the memory may hold the logits of tokens that are scored,
 MAX_LOGITS_BYTES = 1 << 30  # up to this.
 
