@@ -1,5 +1,6 @@
 """Each CPU kernel against MLX's own operation, at awkward sizes and for each kind of processor."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -193,14 +194,16 @@ def test_idle_workers_sleep():
     assert time.process_time() - before < 0.1
 
 
-def test_kernels_compile_for_aarch64():
+@pytest.mark.parametrize("rounded", [False, True])
+def test_kernels_compile_for_aarch64(rounded):
+    arm = dataclasses.replace(AARCH64, features="+neon" + ",+bf16" * rounded)
     jit.llvm.initialize_all_targets()
     jit.llvm.initialize_all_asmprinters()
     half, packed = Format("float16", 16), Format("bfloat16", 4, 64)
     for kernel, variant in [
         (pool.work, ()),
         (pool.dispatch, ()),
-        (attention.attend, (half, packed, 64, 64, True, True)),
+        (attention.attend, (attention.Heads(half, packed, 64, 64, True, rounded),)),
         (kv_write.write, (half, packed, 64, 64)),
         (recurrent.scan, (32, True, False)),
         (recurrent.convolve, ("bfloat16", 4)),
@@ -209,7 +212,7 @@ def test_kernels_compile_for_aarch64():
         (rowwise.rotate, (64, 64, False)),
         (rowwise.elementwise, ("gelu", "number")),
     ]:
-        made = jit.assemble(kernel.code(AARCH64, variant), "kernel")
+        made = jit.assemble(kernel.code(arm, variant), "kernel")
         assert made[18] == 183  # ELF's number for this machine.
 
 

@@ -15,6 +15,7 @@ from tests.random_models import TOKENS, error, stock_logits
 from tests.test_architectures import FAMILIES, SMALL
 
 accelerate = pytest.importorskip("mlx_driver.backends.device.cpu").accelerate
+attending = pytest.importorskip("mlx_driver.backends.device.cpu.attending")
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
 SCANS = {"mamba_d_state": 16, "ssm_state_size": 16}  # A state's rows must fill whole vectors.
@@ -228,3 +229,32 @@ def test_cached_keys_of_another_shape_are_refused():
     halves = [x._replace(data=x.data[:, :1]) for x in state.read(0, 8)]
     with pytest.raises(ValueError, match="do not fit"):
         runner.new_state().append(halves, 8)
+
+
+@pytest.mark.parametrize("name, kind", [("llama", "bfloat16"), ("gpt_oss", "float32")])
+def test_branches_of_one_prefix_get_the_bits_that_each_gets_alone(name, kind):
+    runner = start(build(name, kind))
+    runner.forward([Feed(trunk := runner.new_state(), [i * i % 97 for i in range(300)], 0)])
+    bough = trunk.fork()
+    runner.forward([Feed(bough, list(range(90)) * 2 + TOKENS[:30], 0)])
+    # A draft that crosses into a new segment, and more queries than one task holds.
+    parts = [
+        (trunk, [5]),
+        (bough, [6, 7, 8, 9]),
+        (bough, [1]),
+        (trunk, TOKENS),
+        (trunk, TOKENS[:20]),
+    ]
+    together = runner.forward([Feed(state.fork(), tokens, len(tokens)) for state, tokens in parts])
+    for index, (state, tokens) in enumerate(parts):
+        alone = runner.forward([Feed(state.fork(), tokens, len(tokens))])[0]
+        assert np.array_equal(together[index], alone)
+
+
+def test_branches_read_each_segment_of_their_prefix_once():
+    def tasks(tables):
+        spans = [attending.Span(0, 0, 1, 0, 1030, np.array(table, np.int32)) for table in tables]
+        return attending.Schedule(spans, key_heads=1, heads=4, dim=64).tasks
+
+    assert tasks([[*range(32), 40 + i] for i in range(8)]) == 4 + 8
+    assert tasks([range(40 * i, 40 * i + 33) for i in range(8)]) == 5 * 8

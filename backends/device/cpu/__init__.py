@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_driver.backends.device.cpu import functions, layers, pages
-from mlx_driver.backends.device.cpu.kernels import jit
+from mlx_driver.backends.device.cpu.kernels import dots, jit
 from mlx_driver.backends.device.cpu.ops import CpuOps
 from mlx_driver.backends.device.cpu.tensor import FLOATS
 from mlx_driver.backends.device.ops import Ops
@@ -25,4 +25,5 @@ def accelerate(model: nn.Module) -> Ops:
     for module in modules:
         layers.convert(module, dtype)
     pages.enlarge(arrays := _arrays(modules))
-    return CpuOps(narrow=max(arrays, key=lambda x: x.nbytes).dtype != mx.float32)
+    narrow = max(arrays, key=lambda x: x.nbytes).dtype != mx.float32
+    return CpuOps(narrow, rounded=dtype == mx.bfloat16 and dots.has_bfloat16(jit.target()))

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_driver.backends.device.cpu import layers, routing, scans
+from mlx_driver.backends.device.cpu.attending import Schedule, Span
 from mlx_driver.backends.device.cpu.carried import Advanced, Carried, Window
 from mlx_driver.backends.device.cpu.kernels import attention, pool, rowwise
 from mlx_driver.backends.device.cpu.kernels.formats import Format
@@ -110,6 +111,15 @@ def by_head(x: Held) -> Held:
     return x if x.host.strides[3] == 4 else dense(x)
 
 
+def by_token(x: Held) -> tuple[Held, int, int]:
+    """`x` with its tokens evenly spaced, and the bytes from head to head and token to token."""
+    x = by_head(x)
+    (batch, _, length, _), (row, head, token, _) = x.host.shape, x.host.strides
+    if batch == 1 or length == 1 or row == length * token:
+        return x, head, token if length > 1 else row
+    return by_token(dense(x.swapaxes(1, 2)).swapaxes(1, 2))
+
+
 def rope(
     x: Held,
     dims: int,
@@ -174,14 +184,17 @@ def scaled_dot_product_attention(
         return None
     needs_values("attention that the model does by itself")
     plain = Format("float32", 32)
-    over = attention.planner(plain, plain, key_dim, dim, heads, scale, 0, False)
-    q, (k, *k_strides), (v, *v_strides) = by_head(q), _by_row(k), _by_row(v)
-    y = empty((batch, width, heads, dim))
-    for row in range(batch):
-        q_at, k_at, v_at, y_at = (x.pointer + row * x.host.strides[0] for x in (q, k, v, y))
-        stored = 0, k_at, 0, 0, v_at, 0, 0, *k_strides, *v_strides
-        queries = q_at, *q.host.strides[1:3]
-        pool.run(over(queries, stored, y_at, key_heads, width, 0, seen, None, causal))
+    (q, *q_strides), (k, *k_strides), (v, *v_strides) = by_token(q), _by_row(k), _by_row(v)
+    spans = [
+        Span(i * k.host.strides[0], i * v.host.strides[0], width, 0, seen) for i in range(batch)
+    ]
+    schedule, y = (
+        Schedule(spans, key_heads, heads, dim, None, causal),
+        empty((batch, width, heads, dim)),
+    )
+    form = attention.Heads(plain, plain, key_dim, dim, False)
+    stored = k.pointer, 0, 0, *k_strides, v.pointer, 0, 0, *v_strides
+    pool.run(schedule.commands(form, (q.pointer, *q_strides), stored, y.pointer, 0, scale))
     return y.transpose(0, 2, 1, 3)
 
 

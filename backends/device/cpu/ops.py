@@ -32,8 +32,9 @@ class CpuOps(Ops):
     prefill_chunk = 256
     shared_chunk = 64
 
-    def __init__(self, narrow: bool) -> None:
-        """With `narrow`, keys and values are kept as float16."""
+    def __init__(self, narrow: bool, rounded: bool = False) -> None:
+        """`narrow` keeps keys and values as float16, and `rounded` attends in bfloat16."""
+        self._rounded = rounded
         self._dtype = mx.float16 if narrow else mx.float32
         self._replayer = Replayer()
         self.name = f"cpu-{arithmetic()}-{FLOATS[self._dtype]}"
@@ -49,7 +50,7 @@ class CpuOps(Ops):
         return "cpu kernels"
 
     def storage(self, layouts: list[Layout]) -> Storage:
-        return CpuStorage(layouts)
+        return CpuStorage(layouts, self._rounded)
 
     def kv_dtype(self, produced: mx.Dtype) -> str:
         return FLOATS[self._dtype]

@@ -15,11 +15,12 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.backends.device.cpu.functions import by_head
-from mlx_driver.backends.device.cpu.kernels import attention, kv_write
+from mlx_driver.backends.device.cpu.attending import Schedule, Span
+from mlx_driver.backends.device.cpu.functions import by_token
+from mlx_driver.backends.device.cpu.kernels import attention, kv_write, pool
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.recording import active, launch_on, needs_values
-from mlx_driver.backends.device.cpu.tensor import Held, address, adopt, dense, empty
+from mlx_driver.backends.device.cpu.tensor import address, adopt, dense, empty
 from mlx_driver.backends.device.host import ITEM_SIZES, HostArray
 from mlx_driver.backends.device.layout import BLOCK, Indices, Layout, group_size
 from mlx_driver.backends.device.storage import Access, Row, Storage
@@ -42,8 +43,10 @@ def _pieces(places: Indices, offset: int, count: int) -> Iterator[tuple[Indices,
 
 
 class CpuStorage(Storage):
-    def __init__(self, layouts: list[Layout]) -> None:
+    def __init__(self, layouts: list[Layout], rounded: bool) -> None:
+        """With `rounded`, attention multiplies in bfloat16."""
         super().__init__(layouts)
+        self.rounded = rounded
         self._memory: mmap.mmap | None = None
         self.address = 0
         sizes = [
@@ -116,15 +119,6 @@ class CpuStorage(Storage):
         return CpuAccess(self, rows)
 
 
-def _tokens(x: Held) -> tuple[Held, int, int]:
-    """`x` with its tokens evenly spaced, and the bytes from head to head and token to token."""
-    x = by_head(x)
-    (batch, _, length, _), (row, head, token, _) = x.host.shape, x.host.strides
-    if batch == 1 or length == 1 or row == length * token:
-        return x, head, token if length > 1 else row
-    return _tokens(dense(x.swapaxes(1, 2)).swapaxes(1, 2))
-
-
 def _formats(layout: Layout) -> list[Format]:
     """Of the keys and of the values."""
     if not layout.bits:
@@ -136,22 +130,35 @@ class CpuAccess(Access):
     def __init__(self, storage: CpuStorage, rows: list[Row]) -> None:
         super().__init__(rows)
         self.storage = storage
+        self._schedules: dict[tuple[int, int, int, int | None], Schedule] = {}
 
     @cached_property
-    def spans(self) -> list[tuple[int, int, int, int, int]]:
-        """Each row's table, first token in the pass, query length, first key and end.
-
-        A table has the address of each block, and its own address is that of position 0's entry.
-        """
-        storage, spans, entry, done = self.storage, [], 0, 0
+    def spans(self) -> list[Span]:
+        """A row's table has the address of each of its blocks."""
+        storage, spans, entry = self.storage, [], 0
         places = np.concatenate([row.places for row in self.rows], dtype=np.int64)
         self._tables = storage.address + places * storage.block_bytes
         at = address(self._tables)
         for row in self.rows:
             table = at + 8 * (entry - row.first // BLOCK)
-            spans.append((table, done, row.query_length, row.first, row.stop))
-            entry, done = entry + len(row.places), done + row.query_length
+            spans.append(Span(table, table, row.query_length, row.first, row.stop, row.places))
+            entry += len(row.places)
         return spans
+
+    def schedule(self, *shape: Any) -> Schedule:
+        """Layers with the same heads and window share one."""
+        if shape not in self._schedules:
+            self._schedules[shape] = Schedule(self.spans, *shape)
+        return self._schedules[shape]
+
+    @cached_property
+    def slots(self) -> NDArray[np.int64]:
+        """Each new token's slot: its block times BLOCK, plus its place there."""
+        parts = [
+            [row.slot(row.start)] if row.query_length == 1 else row.slots(row.start)
+            for row in self.rows
+        ]
+        return np.concatenate(parts, dtype=np.int64)
 
     def _stored(self, layer: int) -> list[int]:
         """Where keys, their scales and biases, and values' lie within a block."""
@@ -169,7 +176,7 @@ class CpuAccess(Access):
             return None, 0, 0, 0
         held = adopt(x)
         assert held is not None
-        held, head, token = _tokens(held)
+        held, head, token = by_token(held)
         return held, held.pointer, head, token
 
     def write(self, layer: int, keys: mx.array, values: mx.array) -> None:
@@ -178,18 +185,13 @@ class CpuAccess(Access):
             raise ValueError("the model's keys and values have changed their heads")
         _k, k_at, k_head, k_token = self._operand(keys, layout.dims[0])
         _v, v_at, v_head, v_token = self._operand(values, layout.dims[1])
-        command = kv_write.write.bound((*_formats(layout), *layout.dims))
+        variant, cost = (*_formats(layout), *layout.dims), layout.heads * sum(layout.dims)
+        sources = k_at, k_head, k_token, v_at, v_head, v_token
 
         def plan(access: CpuAccess) -> bytes:
-            return b"".join(
-                command(
-                    -(-count // kv_write.TOKENS),
-                    *(k_at + done * k_token, k_head, k_token),
-                    *(v_at + done * v_token, v_head, v_token),
-                    *(table, *stored, stop - count, layout.heads, count),
-                )
-                for table, done, count, _, stop in access.spans
-            )
+            storage, slots = access.storage, access.slots
+            places = address(slots), storage.address, storage.block_bytes, *stored, layout.heads
+            return pool.by_rows(kv_write.write, variant, cost, *sources, *places)(len(slots))
 
         launch_on(self, plan)
 
@@ -207,18 +209,14 @@ class CpuAccess(Access):
         sunk = None if (held := adopt(sinks)) is None else dense(held)
         y = empty((batch, length, heads, dim))
         y_at, sunk_at = y.pointer, 0 if sunk is None else sunk.pointer
-        over = attention.planner(*_formats(layout), key_dim, dim, heads, scale, sunk_at, True)
+        keys, values = _formats(layout)
+        rounded = self.storage.rounded and key_dim % 2 == 0
+        form = attention.Heads(keys, values, key_dim, dim, True, rounded)
+        places = *stored[:3], BLOCK, 1, *stored[3:], BLOCK, 1
 
         def plan(access: CpuAccess) -> bytes:
-            return b"".join(
-                over(
-                    (q_at + done * token, head, token),
-                    (table, *stored, BLOCK, 1, BLOCK, 1),
-                    y_at + done * heads * dim * 4,
-                    *(layout.heads, count, first, stop, window, True),
-                )
-                for table, done, count, first, stop in access.spans
-            )
+            schedule = access.schedule(layout.heads, heads, dim, window)
+            return schedule.commands(form, (q_at, head, token), places, y_at, sunk_at, scale)
 
         launch_on(self, plan)
         result: mx.array = y.transpose(0, 2, 1, 3)

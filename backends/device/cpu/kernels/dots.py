@@ -1,6 +1,6 @@
 """The processors' dot product instructions. Each lane sums the products within its 32 bits."""
 
-from mlx_driver.backends.device.cpu.kernels.ir import Target, Value
+from mlx_driver.backends.device.cpu.kernels.ir import Target, Value, joined
 
 
 def has_bfloat16(to: Target) -> bool:
@@ -18,7 +18,24 @@ def _has_vnni(to: Target) -> bool:
     return to.has("avx512vnni") or (to.lanes == 8 and to.has("avxvnni"))
 
 
-def bfloat16_dot(total: Value, a: Value, b: Value) -> Value:
+def to_bfloat16(*vectors: Value, interleave: bool = False) -> Value:
+    """Two vectors rounded into one, in order or a lane of each in turn. A missing one is zeros."""
+    a, b = (*vectors, vectors[0].like(0))[:2]
+    c, lanes = a.code, a.lanes
+    if c.target.x86:
+        both = c.call(f"llvm.x86.avx512bf16.cvtne2ps2bf16.{lanes * 32}", "bfloat", 2 * lanes, b, a)
+    else:
+        both = joined([a, b]).cast("fptrunc", "bfloat")
+    both = both.cast("bitcast", "i16")
+    if interleave:
+        both = both.shuffle(i // 2 + i % 2 * lanes for i in range(2 * lanes))
+    return both.cast("bitcast", "float", lanes)
+
+
+def multiply_add(total: Value, a: Value, b: Value, rounded: bool) -> Value:
+    """total + a * b, where each lane of `rounded` operands is a pair of bfloat16."""
+    if not rounded:
+        return a.fma(b, total)
     c, lanes = total.code, total.lanes
     name = f"x86.avx512bf16.dpbf16ps.{lanes * 32}" if c.target.x86 else "aarch64.neon.bfdot"
     name += "" if c.target.x86 else ".v4f32.v8bf16"

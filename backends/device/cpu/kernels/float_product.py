@@ -54,8 +54,8 @@ def pack(
 
     def write(out: Value, k: Value, values: Value) -> None:
         if rounds(c.target, form):
-            raw = values.cast("bitcast", "i32")
-            (out + k * 2).store((raw + (raw >> 16 & 1) + 0x7FFF >> 16).cast("trunc", "i16"))
+            halves = (values.shuffle(range(at, at + c.lanes)) for at in (0, c.lanes))
+            (out + k * 2).store(dots.to_bfloat16(*halves))
         else:
             order = [*range(0, step, 2), *range(1, step, 2)] if form.paired else range(step)
             (out + k * 4).store(values.shuffle(order))
@@ -87,8 +87,7 @@ def _operands(
 
 def _add(form: Format, sums: list[Variable], weights: list[Value], x: Value) -> None:
     for total, w in zip(sums, weights, strict=True):
-        narrow = rounds(x.code.target, form)
-        total.set(dots.bfloat16_dot(total.get(), w, x) if narrow else w.fma(x, total.get()))
+        total.set(dots.multiply_add(total.get(), w, x, rounds(x.code.target, form)))
 
 
 def _element_size(to: Target, form: Format) -> int:

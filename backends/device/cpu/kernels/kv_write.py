@@ -1,11 +1,10 @@
-"""Writes new keys and values into a sequence's KV blocks, in the format that those have."""
+"""Writes new keys and values into their KV blocks, in the format that those have."""
 
 from mlx_driver.backends.device.cpu.kernels.formats import SIZES, Format, load, store
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Value
 from mlx_driver.backends.device.cpu.kernels.jit import kernel
+from mlx_driver.backends.device.cpu.kernels.pool import own_rows
 from mlx_driver.backends.device.layout import BLOCK
-
-TOKENS = 32  # In a task.
 
 
 def _quantize(x: Value, form: Format, packed: Value, scale_at: Value, bias_at: Value) -> None:
@@ -37,15 +36,16 @@ def _write_row(
             store(out + at * SIZES[form.dtype], x, form.dtype)
 
 
-@kernel("piipii" + "piiiiii" + "iii")
+@kernel("piipii" + "ppiiiiiii" + "iii")
 def write(
     c: Code, k_form: Format, v_form: Format, k_dim: int, v_dim: int, *arguments: Value
 ) -> None:
-    k, k_head, k_token, v, v_head, v_token, table, *offsets, first, heads, count = arguments
-    for token in c.range(c.index * TOKENS, ((c.index + 1) * TOKENS).min(count)):
-        block = (table + (first + token) // BLOCK * 8).load("ptr")
-        arrays = [block + offset for offset in offsets]
+    k, k_head, k_token, v, v_head, v_token, slots, blocks, block_size, *rest = arguments
+    *offsets, heads, tokens, each = rest
+    for token in own_rows(c, tokens, each):
+        place = (slots + token * 8).load("i64")
+        arrays = [blocks + place // BLOCK * block_size + offset for offset in offsets]
         for head in c.range(0, heads):
-            slot = head * BLOCK + (first + token) % BLOCK
+            slot = head * BLOCK + place % BLOCK
             _write_row(c, k + head * k_head + token * k_token, k_form, k_dim, arrays[:3], slot)
             _write_row(c, v + head * v_head + token * v_token, v_form, v_dim, arrays[3:], slot)

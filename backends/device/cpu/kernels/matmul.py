@@ -57,10 +57,10 @@ def gather(
 
 
 def arithmetic() -> str:
-    """Names all that decides the bits of a product here. The first number counts the revisions."""
+    """Names all that decides the bits of any kernel here. The first number counts the revisions."""
     to = target()
     return (
-        f"2-{to.triple.partition('-')[0]}-{to.lanes}-{dots.has_bfloat16(to):d}-{dots.byte_bits(to)}"
+        f"3-{to.triple.partition('-')[0]}-{to.lanes}-{dots.has_bfloat16(to):d}-{dots.byte_bits(to)}"
     )
 
 

@@ -16,15 +16,19 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
     return result
 
 
-def exp(x: Value) -> Value:
-    """Exactly 1 at 0, and 0 below -80, which keeps slow subnormal numbers out of later sums."""
+def exp(x: Value, rough: bool = False) -> Value:
+    """Exactly 1 at 0, and 0 below -80, which keeps slow subnormal numbers out of later sums.
+
+    A `rough` one is for x up to 0, and is good to four digits.
+    """
     magic = 1.5 * 2**23 + 127  # Adding it rounds, and leaves a biased exponent in the low bits.
-    bounded = x.min(88.0)
+    bounded = x if rough else x.min(88.0)
     shifted = bounded.fma(1 / math.log(2), magic)
     whole = shifted - magic
-    rest = whole.fma(0.693359375 - math.log(2), whole.fma(-0.693359375, bounded))
+    rest = whole.fma(-math.log(2) if rough else -0.693359375, bounded)
+    rest = rest if rough else whole.fma(0.693359375 - math.log(2), rest)
     power = (shifted.cast("bitcast", "i32") << 23).cast("bitcast", "float")
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * power
+    result = _polynomial(rest, [1 / math.factorial(n) for n in range(5 if rough else 8)]) * power
     return (x < -80.0).choose(x.like(0), result)
 
 
