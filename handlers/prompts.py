@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mlx_driver.backends.model.media import Media
 from mlx_driver.handlers.session import Language
 from mlx_driver.utils import log
-from mlx_driver.utils.chat import overflow
+from mlx_driver.utils.chat.conversation import overflow
 from mlx_driver.utils.errors import ContextOverflow, DriverError
 from mlx_driver.utils.protocol.requests import (
     Chat,
@@ -34,13 +34,6 @@ def primer_of(request: PromptRequest) -> str:
 
 
 def render(language: Language, request: ConversationRequest | Tokenize, *, for_reply: bool) -> str:
-    if text := language.planner.instructions(request.options, request.tools):
-        first, *rest = given = request.messages or []
-        if first.role == "system" and isinstance(first.content, str):
-            messages = [replace(first, content=f"{first.content}\n\n{text}"), *rest]
-        else:
-            messages = [Message("system", text), *given]
-        request = replace(request, messages=messages)
     primer = primer_of(request) if for_reply else ""
     # Hosts count tokens to learn whether a conversation still fits, so tokenize takes any length.
     limit = None if isinstance(request, Tokenize) else language.checkpoint.context_length
@@ -76,14 +69,14 @@ def _refuse_spare_tokens(language: Language, ids: list[int], media: Media | None
 
 def encode(language: Language, request: PromptRequest, prompt: str | list[int]) -> Prompt:
     """The prompt, checked against the vocabulary and the context, with room for one more token."""
-    context, width = language.checkpoint.context_length, language.checkpoint.embedding_rows
+    context, rows = language.checkpoint.context_length, language.checkpoint.embedding_rows
     log.debug(f"prompt: {prompt!r}")
-    if isinstance(prompt, list) and prompt and not 0 <= min(prompt) <= max(prompt) < width:
-        raise DriverError(f"prompt: token ids must be from 0 to {width - 1}")
+    if isinstance(prompt, list) and prompt and not 0 <= min(prompt) <= max(prompt) < rows:
+        raise DriverError(f"prompt: token ids must be from 0 to {rows - 1}")
     ids, media = with_images(language, request, prompt, context)
     if not ids:
         raise DriverError("prompt: it holds no tokens")
-    if max(ids) >= width:
+    if max(ids) >= rows:
         _refuse_spare_tokens(language, ids, media)
     if len(ids) >= context:
         raise ContextOverflow(len(ids), context)

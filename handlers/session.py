@@ -16,7 +16,6 @@ from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.handlers.host_files import HostFiles
 from mlx_driver.handlers.pauses import Pauses
-from mlx_driver.utils.chat.dialect import Dialect
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.chat.text import Decoder
 from mlx_driver.utils.chat.vocabulary import Vocabulary
@@ -103,11 +102,8 @@ class Session:
         vocabulary = Vocabulary.load(checkpoint.folder, settings.trust_remote_code)
         check_vocabulary(checkpoint, vocabulary)
         tokenizer = vocabulary.tokenizer
-        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-        dialect = Dialect.detect(vocabulary.template, added, vocabulary.config)
-        prompter = Prompter(vocabulary, dialect)
-        width = checkpoint.vocab_size
-        planner = Planner(tokenizer, vocabulary.eos_ids, width, dialect, prompter.controls)
+        prompter = Prompter(vocabulary)
+        planner = Planner(prompter, checkpoint.vocab_size)
         placer: Future[Placer] | None = Future() if uses_vlm(checkpoint, settings) else None
         return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer), placer)
 

@@ -10,7 +10,7 @@ from mlx_driver.backends.engine.job import Job, Priority, Scoring
 from mlx_driver.backends.prefix_cache.cache_file import CacheFile
 from mlx_driver.handlers import options
 from mlx_driver.handlers.finishing import OnFinish, Unasked
-from mlx_driver.handlers.prompts import Prompt, next_prefix, primer_of
+from mlx_driver.handlers.prompts import Prompt, next_prefix
 from mlx_driver.handlers.reply_stream import ReplyStream, plan
 from mlx_driver.handlers.session import Language, Session
 from mlx_driver.utils import log
@@ -47,7 +47,7 @@ def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Rep
     generation = options.resolve(request.options, language.checkpoint, len(prompt.ids))
     stop_if_cancelled()
     planned = plan(language, request, prompt)
-    stream = ReplyStream(reply, planned.parser(), primer_of(request), 0, False)
+    stream = ReplyStream(reply, planned, request, prompt)
     file = CacheFile(request.cache_path, request.cache_trim_tokens) if request.cache_path else None
     job = Job(
         prompt.ids,

@@ -1,16 +1,12 @@
-"""A planner for each family of markup, and a stand-in for the engine that chooses at random."""
+"""A template of our own for each way in which models write calls, and their replies as parsed."""
 
 import re
 from functools import cache
 
-import msgspec
-import numpy as np
 from tokenizers import AddedToken
 
-from mlx_driver.backends.grammar import Planner
-from mlx_driver.utils.chat.dialect import Dialect
+from benchmarks.sweep.subject import Subject, parts_of
 from mlx_driver.utils.protocol.events import Reasoning, Text, ToolCall
-from mlx_driver.utils.protocol.requests import Options
 from tests.schemas import record
 from tests.tiny_models import EOS_ID, PAD_ID, _tokenizer
 
@@ -28,120 +24,180 @@ WEATHER = {
 }
 ARGUMENTS = {"city": "Oslo", "days": 2}
 _JSON = '{"city": "Oslo", "days": 2}'
-# One call of WEATHER in each family's own syntax.
-CALLS = {
-    "json_tools": f'<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>',
-    "harmony": f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_JSON}",
-    "mistral": f"[TOOL_CALLS]weather[ARGS]{_JSON}",
-    "pythonic": '<|tool_call_start|>[weather(city="Oslo", days=2)]<|tool_call_end|>',
-    "gemma4": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>',
-    "function_gemma": (
-        "<start_function_call>call:weather{city:<escape>Oslo<escape>,days:2}<end_function_call>"
+
+_MACROS = """
+{%- macro bare(v) %}{{ v if v is string else v | tojson }}{% endmacro %}
+{%- macro fenced(v) %}
+  {%- if v is string %}<|"|>{{ v }}<|"|>
+  {%- elif v is mapping %}{{ '{' }}
+    {%- for k, x in v | dictsort %}{{ ',' * (not loop.first) ~ k }}:{{ fenced(x) }}{% endfor %}
+    {{- '}' }}
+  {%- elif v is sequence %}[
+    {%- for x in v %}{{ ',' * (not loop.first) ~ fenced(x) }}{% endfor %}]
+  {%- else %}{{ v | tojson }}{% endif %}
+{%- endmacro %}"""
+_FRAME = """
+{%- if tools %}{{ '<|im_start|>system\n' ~ tools | tojson ~ '<|im_end|>' }}{% endif %}
+{%- for m in messages %}
+  {{- '<|im_start|>' ~ m.role ~ '\n' }}
+  {%- if m.reasoning_content %}{{ THINK[0] ~ m.reasoning_content ~ THINK[1] }}{% endif %}
+  {{- ANSWER[0] ~ m.content ~ ANSWER[1] if m.content and m.role == 'assistant' else m.content }}
+  {%- if m.tool_calls %}{{ START }}
+    {%- for call in m.tool_calls %}
+      {%- set name, args, id = call.function.name, call.function.arguments, call.id %}
+      {%- set number = loop.index0 %}
+      {{- BETWEEN if not loop.first }}CALL
+    {%- endfor %}{{ END }}
+  {%- endif %}<|im_end|>
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+
+def template(call, start="", between="", end="", think=("<think>", "</think>"), answer=("", "")):
+    """`call` is Jinja that writes one call from its `name`, `args`, `id` and `number`."""
+    words = {"START": start, "BETWEEN": between, "END": end, "THINK": think, "ANSWER": answer}
+    call = call.replace("\n", "{{ '\\n' }}")
+    return _MACROS + re.sub(
+        r"\b(START|BETWEEN|END|THINK|ANSWER|CALL)\b",
+        lambda word: repr(words[word[0]]) if word[0] in words else call,
+        _FRAME,
+    )
+
+
+def each(parameter, separator=""):
+    """Jinja that writes `parameter` for each key `k` and value `v`."""
+    return (
+        f"{{% for k, v in args.items() %}}{{{{ {separator!r} if not loop.first }}}}"
+        f"{parameter}{{% endfor %}}"
+    )
+
+
+_OBJECT = '{"name": "{{ name }}", "arguments": {{ args | tojson }}'
+_PRINTED = "{{ v | tojson if v is mapping or (v is sequence and v is not string) else v }}"
+# The template, and one call of WEATHER as a model of that family writes it.
+_FAMILIES = {
+    "tagged json": (
+        template(f"<tool_call>\n{_OBJECT}}}\n</tool_call>", between="\n"),
+        f'<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>',
     ),
-    "qwen3_coder": (
+    "bare json": (
+        template("{{ raise_exception('one') if number }}" + _OBJECT + "}"),
+        f'{{"name": "weather", "arguments": {_JSON}}}',
+    ),
+    "name last": (
+        template('<call>{"args": {{ args | tojson }}, "tool": "{{ name }}"}</call>'),
+        f'<call>{{"args": {_JSON}, "tool": "weather"}}</call>',
+    ),
+    "harmony": (
+        template(
+            " to=functions.{{ name }}<|channel|>commentary json<|message|>{{ args | tojson }}",
+            think=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+            answer=("<|channel|>final<|message|>", ""),
+        ),
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_JSON}",
+    ),
+    "with an id": (
+        template("[TOOL_CALLS]{{ name }}[CALL_ID]{{ id }}[ARGS]{{ args | tojson }}"),
+        f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_JSON}",
+    ),
+    "named by its id": (
+        template("<|one|>{{ id }}<|args|>{{ args | tojson }}<|done|>", "<|calls|>", "", "<|over|>"),
+        f"<|calls|><|one|>functions.weather:0<|args|>{_JSON}<|done|><|over|>",
+    ),
+    "numbered list": (
+        template(
+            '\n    {"n": "{{ number }}", "tool": "{{ name }}", "with": {{ args | tojson }}}',
+            *("<|ACT|>[", ",", "\n]<|ACTED|>"),
+            think=("<|PLAN|>", "<|PLANNED|>"),
+            answer=("<|SAY|>", "<|SAID|>"),
+        ),
+        f'<|ACT|>[\n    {{"n": "0", "tool": "weather", "with": {_JSON}}}\n]<|ACTED|>',
+    ),
+    "xml lines": (
+        template(
+            "<tool_call>\n<function={{ name }}>\n"
+            + each(f"<parameter={{{{ k }}}}>\n{_PRINTED}\n</parameter>\n")
+            + "</function>\n</tool_call>",
+            between="\n",
+        ),
         "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
-        "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"
+        "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
     ),
-    "glm47": (
+    "xml with python values": (
+        template(
+            "<{{ name }}>" + each('<arg name="{{ k }}">{{ v }}</arg>') + "</{{ name }}>",
+            *("<use>", "", "</use>"),
+        ),
+        '<use><weather><arg name="city">Oslo</arg><arg name="days">2</arg></weather></use>',
+    ),
+    "key and value tokens": (
+        template(
+            "<tool_call>{{ name }}"
+            + each("<arg_key>{{ k }}</arg_key><arg_value>{{ bare(v) }}</arg_value>")
+            + "</tool_call>"
+        ),
         "<tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
-        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
     ),
-    "longcat": (
-        "<longcat_tool_call>weather\n<longcat_arg_key>city</longcat_arg_key>\n"
-        "<longcat_arg_value>Oslo</longcat_arg_value>\n<longcat_arg_key>days</longcat_arg_key>\n"
-        "<longcat_arg_value>2</longcat_arg_value>\n</longcat_tool_call>"
+    "typed xml": (
+        template(
+            '<do name="{{ name }}">\n'
+            + each('<p name="{{ k }}" text="{{ (v is string) | tojson }}">{{ bare(v) }}</p>\n')
+            + "</do>\n",
+            *("<calls>\n", "", "</calls>"),
+        ),
+        '<calls>\n<do name="weather">\n<p name="city" text="true">Oslo</p>\n'
+        '<p name="days" text="false">2</p>\n</do>\n</calls>',
     ),
-    "minimax_m2": (
-        '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">Oslo</parameter>\n'
-        '<parameter name="days">2</parameter>\n</invoke>\n</minimax:tool_call>'
+    "fenced strings": (
+        template("<|tool_call>call:{{ name }}{{ fenced(args) }}<tool_call|>"),
+        '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|>',
     ),
-    "minicpm5": (
-        '<function name="weather"><param name="city">Oslo</param>'
-        '<param name="days">2</param></function>'
+    "unescaped python": (
+        template(
+            "{{ name }}("
+            + each("""{{ k }}={{ "'" ~ v ~ "'" if v is string else v }}""", ", ")
+            + ")",
+            *("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+        ),
+        "<|tool_call_start|>[weather(city='Oslo', days=2)]<|tool_call_end|>",
     ),
-    "muse_spark": (
-        '<atem:function_calls>\n<atem:invoke name="weather">\n'
-        '<atem:parameter name="city">Oslo</atem:parameter>\n'
-        '<atem:parameter name="days">2</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
-    ),
-    "kimi_k2": (
-        "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
-        f"<|tool_call_argument_begin|>{_JSON}<|tool_call_end|><|tool_calls_section_end|>"
-    ),
-    "kimi_k3": (
-        '<|open|>tools<|sep|><|open|>call tool="weather" index="1"<|sep|>'
-        f'<|open|>json type="object"<|sep|>{_JSON}<|close|>json<|sep|>'
-        "<|close|>call<|sep|><|close|>tools<|sep|>"
+    "python with json values": (
+        template(
+            "{{ name }}(" + each("{{ k }}={{ v | tojson }}", ", ") + ")",
+            *("<function_calls>", "\n", "</function_calls>"),
+        ),
+        '<function_calls>weather(city="Oslo", days=2)</function_calls>',
     ),
 }
-_TOKEN = re.compile(r"<\|[^<>]+>|<tool_call\|>|\[[A-Z_]+\]|<escape>|</?\w*(?:arg_\w+|_call)>")
-_MORE_TOKENS = {"harmony": ["<|start|>", "<|end|>"], "kimi_k3": ["<|end_of_msg|>"]}
+TEMPLATES = {family: source for family, (source, _) in _FAMILIES.items()}
+CALLS = {family: call for family, (_, call) in _FAMILIES.items()}
+CALL = CALLS["tagged json"]
+NO_TOOLS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+_TOKEN = re.compile(r"<\|[^<>]+>|<tool_call\|>|\[[A-Z_]+\]|</?arg_\w+>")
 EOS_IDS = frozenset({EOS_ID, PAD_ID})
 
 
-class Model:
-    """The tiny byte vocabulary with one family's tokens; `None` has a template without tools."""
-
-    def __init__(self, family, tokenizer=None, eos_ids=EOS_IDS, words=()):
-        call = CALLS.get(family, "")
-        self.tokenizer = tokenizer or _tokenizer(vision=False)
-        added = _TOKEN.findall(call) + _MORE_TOKENS.get(family, [])
-        self.tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
-        self.controls = self.tokenizer.get_added_tokens_decoder()
-        thinking = "" if family == "kimi_k3" else "</think>"
-        template = "{{ tools }}" + thinking + call if family else "{{ messages }}"
-        self.dialect = Dialect.detect(template, [t.content for t in self.controls.values()], {})
-        self.eos_ids = eos_ids
-        self.width = self.tokenizer.get_vocab_size() + 5
-        controls = {
-            token.content: token_id
-            for token_id, token in self.controls.items()
-            if token.content not in words
-        }
-        self.planner = Planner(self.tokenizer, eos_ids, self.width, self.dialect, controls)
-
-    def plan(self, tools=(), prompt="", primer="", **options):
-        options = msgspec.convert(options, Options)
-        return self.planner.plan(options, list(tools), prompt + primer, primer)
-
-    def encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    def decode(self, tokens):
-        return self.tokenizer.decode(tokens, skip_special_tokens=False)
-
-    def walk(self, constraint, seed, limit=2000, forcing=True):
-        """The tokens of a reply chosen at random, or None if it does not end."""
-        rng = np.random.default_rng(seed)
-        constraint = constraint.copy()
-        tokens = constraint.start() if forcing else []
-        while not constraint.complete:
-            if len(tokens) > limit:
-                return None
-            token = int(rng.choice(np.flatnonzero(constraint.allowed())))
-            assert constraint.viable([token]) == 1
-            if token in self.eos_ids:
-                break
-            tokens.append(token)
-            if forcing:
-                tokens += constraint.advance(token)
-            else:
-                constraint.consume(token)
-        return tokens
+def subject(source, tokenizer=None, more_tokens=(), endings=("<|im_end|>", "<|endoftext|>")):
+    """A template on the tiny models' vocabulary, whose first 256 ids are the bytes."""
+    tokenizer = tokenizer or _tokenizer(vision=False)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in more_tokens])
+    return Subject(source, tokenizer, endings)
 
 
-model = cache(Model)
+@cache
+def model(family, tokens=True):
+    """`None` has a template that knows no tools. Without `tokens`, all markup is plain text."""
+    source = TEMPLATES.get(family, NO_TOOLS)
+    return subject(source, more_tokens=_TOKEN.findall(source + CALLS.get(family, "")) * tokens)
 
 
 def parse(plan, *pieces):
     """The reply as (kind, value) pairs, with neighbouring text joined."""
-    parser = plan.parser()
-    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
-    assert parser.called == any(isinstance(part, ToolCall) for part in parts)
     merged = []
-    for part in parts:
+    for part in parts_of(plan, pieces):
         kind = {Text: "text", Reasoning: "reasoning"}.get(type(part))
-        if kind is None:
+        if isinstance(part, ToolCall):
             merged.append((part.name, part.arguments))
         elif merged and merged[-1][0] == kind:
             merged[-1] = (kind, merged[-1][1] + part.text)

@@ -6,7 +6,6 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from mlx_driver.utils.chat.dialect import Dialect
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.protocol.requests import ConversationRequest
@@ -150,9 +149,7 @@ def write_tokenizer(folder, template, tokenizer=None, **config):
 
 
 def load_prompter(folder):
-    vocabulary = Vocabulary.load(folder, trust_remote_code=False)
-    dialect = Dialect.detect(vocabulary.template, vocabulary.added_tokens, vocabulary.config)
-    return Prompter(vocabulary, dialect)
+    return Prompter(Vocabulary.load(folder, trust_remote_code=False))
 
 
 def say(role, content, **fields):

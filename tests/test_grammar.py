@@ -10,13 +10,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.protocol.limits import LIMITS
-from tests.dialects import ARGUMENTS, CALLS, EOS_IDS, WEATHER, Model, json_format, model, parse
+from tests.dialects import EOS_IDS, NO_TOOLS, json_format, model, parse, subject
 from tests.schemas import SCHEMAS, Owner, record
 from tests.tiny_models import _tokenizer
 
 FLAG = json_format(record({"ok": {"type": "boolean"}}))
 NO_THINKING = "<think></think>"
-TINY = model("json_tools")
+TINY = model("tagged json")
 
 
 def allowed(constraint):
@@ -36,12 +36,14 @@ def answers(response_format, count=5, primer="", tiny=TINY):
     walks = [tiny.walk(plan.constraint, seed) for seed in range(count)]
     finished = [tokens for tokens in walks if tokens is not None]
     assert finished
-    assert not any(token in tiny.controls for tokens in finished for token in tokens)
+    assert not any(
+        token in tiny.prompter.controls.values() for tokens in finished for token in tokens
+    )
     return [primer + tiny.decode(tokens) for tokens in finished]
 
 
 def test_a_plain_request_has_no_constraint():
-    assert TINY.plan([WEATHER], response_format={"type": "text"}).constraint is None
+    assert TINY.plan(response_format={"type": "text"}).constraint is None
 
 
 def test_whatever_a_schemas_grammar_allows_validates():
@@ -84,7 +86,7 @@ def test_the_text_between_values_is_forced():
 def test_text_that_a_longer_token_could_cover_is_guessed_and_not_forced():
     tokenizer = _tokenizer(vision=False)
     tokenizer.add_tokens(['"b'])
-    tiny = Model(None, tokenizer, words={'"b'})
+    tiny = subject(NO_TOOLS, tokenizer)
     constraint = tiny.plan(
         response_format=json_format(record({"a": {"type": "string"}}))
     ).constraint
@@ -95,7 +97,7 @@ def test_text_that_a_longer_token_could_cover_is_guessed_and_not_forced():
 def test_a_token_cannot_close_the_thinking_block_and_go_on():
     tokenizer = _tokenizer(vision=False)
     tokenizer.add_tokens([">x"])
-    tiny = Model(None, tokenizer, words={">x"})
+    tiny = subject(NO_TOOLS, tokenizer)
     constraint = tiny.plan(prompt="<think>", response_format=FLAG).constraint
     assert tokenizer.token_to_id(">x") in allowed(constraint)
     follow(constraint, b"</think")
@@ -133,7 +135,7 @@ def test_a_token_that_the_grammar_rejects_is_an_error():
         TINY.plan(response_format=FLAG).constraint.advance(ord("x"))
 
 
-@pytest.mark.parametrize("family", ["json_tools", "harmony", "kimi_k3"])
+@pytest.mark.parametrize("family", ["tagged json", "harmony", "numbered list"])
 @pytest.mark.parametrize("spelled", [False, True])
 def test_a_model_may_think_before_a_constrained_answer(family, spelled):
     tiny = model(family)
@@ -158,7 +160,7 @@ def test_a_model_may_skip_thinking():
     assert allowed(TINY.plan(response_format=FLAG).constraint) == {*TINY.encode("{<think>")}
 
 
-@pytest.mark.parametrize("family", ["json_tools", "harmony"])
+@pytest.mark.parametrize("family", ["tagged json", "harmony"])
 @pytest.mark.parametrize("response_format", [None, FLAG])
 @pytest.mark.parametrize("opened", [False, True])
 @pytest.mark.parametrize("budget", [0, 3])
@@ -215,23 +217,23 @@ def _refused(schema):
         (_refused({"$ref": "#/$defs/gone"}), "invalid_request", "gone"),
         (_refused({"$ref": "#"}), "invalid_request", "response_format"),
         (_refused(record({"a": {"$ref": "#"}})), "invalid_request", "does not end"),
-        (_refused({"type": "array", "uniqueItems": True}), "unsupported", "uniqueItems"),
-        (_refused({"not": {"type": "null"}}), "unsupported", "not"),
+        (_refused({"$ref": "https://a.test/s"}), "unsupported", "another document"),
+        (_refused({"type": "string", "pattern": "("}), "invalid_request", "#/pattern"),
         (
-            _refused({"not": {"type": "null"}, "x-guidance": {"lenient": True}}),
-            "unsupported",
-            "not",
+            _refused({"oneOf": [record({str(n): True}) for n in range(3000)]}),
+            "limit_exceeded",
+            "schema_branches",
         ),
-        (_refused({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "unsupported", "oneOf"),
-        (_refused({"oneOf": [record({"a": {}}), record({"b": {}})]}), "unsupported", "oneOf"),
-        (_refused({"type": "string", "pattern": "a(?=b)"}), "unsupported", "look-"),
-        (_refused({"const": 2**63 + 1}), "unsupported", "2^53"),
+        (
+            {"tools": [{"name": "f", "parameters": record({"a": {"items": {"type": "wizard"}}})}]},
+            "invalid_request",
+            "the tool 'f': at #/properties/a/items/type",
+        ),
         (
             _refused({"properties": dict.fromkeys(map(str, range(1001)), True)}),
             "limit_exceeded",
             "optional",
         ),
-        (_refused({"minProperties": 2}), "unsupported", "minProperties"),
         (_refused({"const": "a" * LIMITS.schema_bytes}), "limit_exceeded", "schema_bytes"),
         ({"response_format": {"type": "json_schema"}}, "invalid_request", "needs a schema"),
         ({"response_format": {"type": "regex", "pattern": "("}}, "invalid_request", "unclosed"),
@@ -297,88 +299,63 @@ def test_forced_text_is_exact_under_a_tokenizer_that_rewrites_its_input():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
     tokenizer.add_special_tokens(["</s>"])
-    tiny = Model(None, tokenizer, frozenset({0}))
+    tiny = subject(NO_TOOLS, tokenizer, endings=["</s>"])
     for text in ("a a", "a e\u0301 </s>"):
         assert answers({"type": "regex", "pattern": text}, 1, tiny=tiny) == [text]
 
 
-@pytest.mark.parametrize("family", CALLS)
-def test_a_required_call_is_written_in_the_models_own_syntax(family):
-    tiny = model(family)
-    plan = tiny.plan([WEATHER], tool_choice="required")
-    follow(plan.constraint, tiny.encode(CALLS[family]))
-    assert plan.constraint.complete
-    assert parse(plan, *CALLS[family]) == [("weather", ARGUMENTS)]
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+        ({"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, 1),
+        ({"type": "string", "pattern": "^(?!x)[a-z]+$"}, "ax", "xa"),
+        ({"type": "object", "minProperties": 2}, {"a": 1, "b": 2}, None),
+        ({"type": "integer", "multipleOf": 86400, "maximum": 0}, -86400, 86400),
+        ({"not": {"minLength": 2}, "x-guidance": {"lenient": True}}, "a", "ab"),
+    ],
+)
+def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(schema, good, bad):
+    plan = TINY.plan(prompt=NO_THINKING, response_format=json_format(schema))
+    good, bad = json.dumps(good), json.dumps(bad) if bad else '{"a": 1, "a": 2}'
+    assert TINY.allows(plan.constraint, good)
+    assert parse(plan, good) == [("text", good)]
+    assert TINY.allows(plan.constraint, bad)
+    with pytest.raises(DriverError, match=r"breaks its schema: at \$") as caught:
+        parse(plan, bad)
+    assert caught.value.code == "invalid_output"
 
 
-TOOLS = {
-    "weather": WEATHER["function"]["parameters"],
-    "weather_at": Owner.model_json_schema(),
-    "ping": None,
-    'odd "NAME"': record({"a": {"enum": ["null", 1]}, "ab": {"type": "number"}}, optional=["a"]),
-    "pick": record(
-        {"x": {"type": "string", "enum": ["null", "12"]}, "y": {"const": "</tool_call>"}},
-        optional=["x", "y"],
-    ),
-    "either": {"anyOf": [record({"a b": {"type": "null"}}), record({"c": {"type": "boolean"}})]},
-}
+_FLAGS = record(dict.fromkeys("abc", {"type": "boolean"}), optional="abc")  # noqa: RUF024
 
 
-@pytest.mark.parametrize("family", [*CALLS, None])
-def test_every_required_call_is_read_back_and_validates(family):
-    tiny = model(family)
-    tools = [{"name": name, "parameters": schema} for name, schema in TOOLS.items()]
-    choices = ["required", *({"function": {"name": name}} for name in TOOLS)]
-    for choice in choices:
-        plan = tiny.plan(tools, tool_choice=choice, max_reasoning_tokens=2)
-        for seed in range(6):
-            reply = tiny.decode(tiny.walk(plan.constraint, seed, forcing=seed > 0))
-            name, arguments = parse(plan, reply)[-1]
-            assert name in TOOLS if choice == "required" else name == choice["function"]["name"]
-            jsonschema.validate(arguments, TOOLS[name] or {"const": {}})
-
-
-@pytest.mark.parametrize("family", CALLS)
-def test_a_string_argument_may_hold_anything_but_its_own_end(family):
-    tiny, text = model(family), " null <b> } ,x: "
-    tool = {"name": "weather", "parameters": record({"city": {"type": "string"}, "days": {}})}
-    plan = tiny.plan([tool], tool_choice="required")
-    reply = CALLS[family].replace("Oslo", text)
-    follow(plan.constraint, tiny.encode(reply))
-    assert parse(plan, reply) == [("weather", {"city": text, "days": 2})]
-
-
-@pytest.mark.parametrize("family", [*CALLS, None])
-def test_with_tools_and_a_format_the_reply_is_a_call_or_the_answer(family):
-    tiny = model(family)
-    plan = tiny.plan([WEATHER], response_format=FLAG)
-    answer = tiny.dialect.answer_start + '{"ok": true}'
-    call = CALLS.get(family, CALLS["json_tools"])
-    for reply, expected in ((answer, ("text", '{"ok": true}')), (call, ("weather", ARGUMENTS))):
-        constraint = plan.constraint.copy()
-        follow(constraint, tiny.encode(reply))
-        assert constraint.complete
-        assert parse(plan, reply) == [expected]
-
-
-@pytest.mark.parametrize("primer", ["", "Sure. <tool_call>"])
-def test_an_untaught_model_is_free_until_it_opens_a_call(primer):
-    tiny = model(None)
-    plan = tiny.plan([WEATHER], primer=primer)
-    for token in tiny.encode("Sure. <tool_call>".removeprefix(primer)):
-        assert plan.constraint.allowed() is None
-        plan.constraint.consume(token)
-    rest = tiny.decode(tiny.walk(plan.constraint, 0))
-    text, (_, arguments) = parse(plan, "Sure. <tool_call>", rest)
-    assert text == ("text", "Sure. ")
-    jsonschema.validate(arguments, TOOLS["weather"])
-
-
-def test_auto_does_not_refuse_a_tool_whose_schema_cannot_be_enforced():
-    tool = {"name": "f", "parameters": record({"a": {"type": "array", "uniqueItems": True}})}
-    assert model(None).plan([tool]).constraint is None
-
-
-def test_tool_choice_none_keeps_the_model_from_opening_a_call():
-    mask = TINY.plan([WEATHER], tool_choice="none").constraint.allowed()
-    assert np.flatnonzero(~mask).tolist() == TINY.encode("<tool_call>")
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (_FLAGS | {"minProperties": 2}, {"a": True, "c": True}, {"a": True}),
+        (_FLAGS | {"maxProperties": 1}, {"b": True}, {"a": True, "b": True}),
+        (_FLAGS | {"dependencies": {"a": ["b"]}}, {"c": True}, {"a": True}),
+        (
+            _FLAGS | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            {"b": True},
+            {"a": True, "b": True},
+        ),
+        (
+            _FLAGS | {"if": record({"a": {"const": True}}), "then": {"required": ["b"]}},
+            {"a": False},
+            {"a": True},
+        ),
+        ({"not": {"type": "null"}}, 1, None),
+        ({"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True}, [3, 1], [3, 3]),
+        ({"type": "integer", "multipleOf": 86400, "minimum": 0, "maximum": 10**9}, 864000, 86401),
+        ({"const": 2**63 + 1}, 2**63 + 1, 2**63),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
+        ({"$ref": "a", "$defs": {"x": {"$id": "a", "type": "null"}}}, None, 1),
+        ({"properties": dict.fromkeys(map(str, range(1000)), True)}, {"3": 1, "999": 1}, {"x": 1}),
+    ],
+)
+def test_these_rules_are_enforced_token_by_token(schema, good, bad):
+    constraint = TINY.plan(prompt=NO_THINKING, response_format=json_format(schema)).constraint
+    follow(constraint.copy(), [*json.dumps(good).encode(), min(EOS_IDS)])
+    assert not TINY.allows(constraint, json.dumps(bad))

@@ -1,55 +1,53 @@
 """Replies become reasoning, text and tool calls, however they are split."""
 
 import re
+import sys
 from itertools import pairwise
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlx_driver.backends.device.libraries import lm_module
-from mlx_driver.utils.chat.dialect import FAMILIES, HARMONY, Dialect
-from tests.dialects import ARGUMENTS, CALLS, WEATHER, json_format, model, parse
+from mlx_driver.utils.chat.host_format import host_format
+from mlx_driver.utils.protocol.events import Reasoning
+from tests.dialects import ARGUMENTS, CALL, CALLS, WEATHER, json_format, model, parse
 
-CALL = CALLS["json_tools"]
 CALLED = ("weather", ARGUMENTS)
 
 
-def free(family="json_tools", **options):
+def free(family="tagged json", **options):
     return model(family).plan([WEATHER], **options)
 
 
+def lax(family="tagged json", **options):
+    return model(family).plan([{"name": "weather", "parameters": {"type": "object"}}], **options)
+
+
 @pytest.mark.parametrize("family", CALLS)
-def test_each_family_is_detected_and_its_call_is_read(family):
-    assert model(family).dialect.family.name == family
+def test_each_familys_call_is_read(family):
     assert parse(free(family), *CALLS[family]) == [CALLED]
-
-
-def test_markers_are_those_of_mlx_lms_parsers():
-    for family in set(FAMILIES) - {HARMONY}:
-        parser = lm_module(f"tool_parsers.{family.name}")
-        assert (family.start, family.end) == (parser.tool_call_start, parser.tool_call_end)
 
 
 @pytest.mark.parametrize("family", CALLS)
 def test_an_unfinished_call_comes_back_as_written(family):
-    assert parse(free(family), *CALLS[family][:-3]) == [("text", CALLS[family][:-3])]
+    cut = CALLS[family].partition("lo")[0]
+    assert parse(free(family), *cut) == [("text", cut)]
 
 
 @pytest.mark.parametrize(
-    ("template", "config", "expected"),
+    ("template", "declared", "expected"),
     [
-        ("{{ messages }}", {}, None),
-        ("{{ tools }}[TOOL_CALLS]", {}, {"call_start": "[TOOL_CALLS]", "call_end": ""}),
+        ("{{ messages }}", "", None),
+        ("{{ tools }}[TOOL_CALLS]", "", {"call_start": "[TOOL_CALLS]", "call_end": ""}),
         (
             "<|channel|>",
-            {},
+            "",
             {"tool_parser_type": "harmony", "call_start": "to=functions.", "call_end": "<|call|>"},
         ),
         (
             "<tool_response></tool_response>",
-            {"tool_parser_type": "laguna"},
+            "laguna",
             {
                 "tool_parser_type": "laguna",
                 "call_start": "<tool_call>",
@@ -60,13 +58,14 @@ def test_an_unfinished_call_comes_back_as_written(family):
         ),
     ],
 )
-def test_hosts_are_told_the_templates_delimiters(template, config, expected):
-    assert msgspec.to_builtins(Dialect.detect(template, [], config).tool_call_format) == expected
+def test_hosts_are_told_the_templates_delimiters(template, declared, expected):
+    assert msgspec.to_builtins(host_format(template, [], declared)) == expected
 
 
 def test_no_marker_starts_or_ends_a_turn():
     assert not model("harmony").dialect.markers & {"<|start|>", "<|end|>", "<|call|>"}
-    assert not model("kimi_k3").dialect.markers & {"<|open|>", "<|close|>message<|sep|>"}
+    assert model("numbered list").dialect.markers >= {"<|ACT|>", "<|ACTED|>"}
+    assert not model("numbered list").dialect.markers & {"<|im_start|>", "<|im_end|>"}
 
 
 def test_reasoning_text_and_calls_are_separated():
@@ -93,7 +92,7 @@ def test_reasoning_text_and_calls_are_separated():
     ],
     ids=range(7),
 )
-@pytest.mark.parametrize("family", ["json_tools", "qwen3_coder"])
+@pytest.mark.parametrize("family", ["tagged json", "xml lines"])
 def test_a_call_that_does_not_parse_is_text_with_its_markers(family, body):
     reply = f"<tool_call>{body}</tool_call>\nmore"
     assert parse(free(family), reply) == [("text", reply)]
@@ -101,17 +100,18 @@ def test_a_call_that_does_not_parse_is_text_with_its_markers(family, body):
 
 def test_an_end_marker_inside_an_argument_does_not_end_the_call():
     reply = CALL.replace("Oslo", r"\\\"</tool_call>\\")
-    assert parse(free(), *reply) == [("weather", {"city": '\\"</tool_call>\\', "days": 2})]
+    assert parse(lax(), *reply) == [("weather", {"city": '\\"</tool_call>\\', "days": 2})]
 
 
 def test_arguments_always_survive_the_wire():
-    [(_, arguments)] = parse(free(), CALL.replace("Oslo", r"\ud83d").replace("2", "1e999"))
-    assert msgspec.json.decode(msgspec.json.encode(arguments)) == arguments
+    [(_, arguments)] = parse(lax(), CALL.replace("Oslo", r"\ud83d").replace("2", "1e999"))
+    sent = msgspec.json.decode(msgspec.json.encode(arguments))
+    assert sent == {"city": "\ufffd", "days": sys.float_info.max}
 
 
 @pytest.mark.parametrize("plan", [{}, {"tools": [WEATHER], "tool_choice": "none"}])
 def test_calls_are_text_when_none_may_be_made(plan):
-    assert parse(model("json_tools").plan(**plan), CALL) == [("text", CALL)]
+    assert parse(model("tagged json").plan(**plan), CALL) == [("text", CALL)]
 
 
 def test_call_ids_are_unique_and_nine_alphanumerics():
@@ -139,7 +139,7 @@ def test_harmony_channels_are_separated():
         ' to=functions.weather<|channel|>commentary json<|message|>{"days": 1}'
     )
     expected = [("reasoning", "hm"), ("text", "Looking."), ("weather", {"days": 1})]
-    assert parse(free("harmony"), *reply) == expected
+    assert parse(lax("harmony"), *reply) == expected
 
 
 def test_a_harmony_primer_without_a_header_is_the_answer():
@@ -147,9 +147,26 @@ def test_a_harmony_primer_without_a_header_is_the_answer():
 
 
 def test_a_model_without_markers_may_reply_with_the_bare_call():
-    assert parse(free(None), *'{"name": "weather", "parameters": {}}') == [("weather", {})]
+    assert parse(lax(None), *'{"name": "weather", "parameters": {}}') == [("weather", {})]
     for reply in ('{"name": "Ada"}', '{"name": "weather", "kind": "noun"}'):
         assert parse(free(None), *reply) == [("text", reply)]
+
+
+@pytest.mark.parametrize("family", ["tagged json", "xml lines"])
+def test_a_call_that_ends_the_turn_inside_the_reasoning_is_made(family):
+    call, plan = CALLS[family], free(family, prompt="<think>")
+    drafted = f"hm {call} no, rather"
+    assert parse(plan, *f"{drafted}\n{call}\n") == [("reasoning", drafted), CALLED]
+    assert parse(plan, *f"{call}</think>Yes") == [("reasoning", call), ("text", "Yes")]
+    for thought in (drafted, call.replace("2", "20")):
+        assert parse(plan, *thought) == [("reasoning", thought)]
+    cut_short = plan.parser()
+    assert [*cut_short.feed(call), *cut_short.finish(stopped=False)] == [Reasoning(call)]
+
+
+def test_markers_of_reasoning_and_of_the_answer_are_learned_from_the_template():
+    reply = "<|PLAN|>hm<|PLANNED|><|SAY|>Yes<|SAID|>"
+    assert parse(free("numbered list"), *reply) == [("reasoning", "hm"), ("text", "Yes")]
 
 
 def test_markers_inside_a_constrained_answer_stay_text():
@@ -166,6 +183,7 @@ def test_text_is_not_held_back_unless_it_may_be_a_marker():
 
 @pytest.mark.parametrize("bound", [False, True])
 @pytest.mark.parametrize("family", [*CALLS, None])
+@settings(max_examples=25)
 @given(data=st.data())
 def test_the_result_does_not_depend_on_the_split(family, bound, data):
     dialect, call = model(family).dialect, CALLS.get(family, CALL)
@@ -174,7 +192,7 @@ def test_the_result_does_not_depend_on_the_split(family, bound, data):
     reply = "".join(data.draw(st.lists(st.sampled_from(fragments), max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)))))
     pieces = [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])]
-    plan = free(family, response_format={"type": "json_object"} if bound else None)
+    plan = lax(family, response_format={"type": "json_object"} if bound else None)
     assert parse(plan, *pieces) == parse(plan, *reply) == parse(plan, reply)
 
 

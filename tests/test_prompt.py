@@ -64,10 +64,11 @@ def decode(prompter, ids):
 @pytest.mark.parametrize("template", ["chatml", "thinker", "alternating", "instruct", "channels"])
 def test_ordinary_messages_match_transformers(folder, model, template, tokenizer):
     messages = [say(role, ORDINARY) for role in ("system", "user", "assistant", "user")]
-    tools = [tool(ORDINARY)]
+    # The others list no tools, or write calls that cannot be read back, and are told of them.
+    tools = [tool(ORDINARY)] if template in ("chatml", "instruct") else []
     stock = AutoTokenizer.from_pretrained(folder(template, tokenizer))
     expected = stock.apply_chat_template(
-        messages, tools, add_generation_prompt=True, tokenize=False, enable_thinking=True
+        messages, tools or None, add_generation_prompt=True, tokenize=False, enable_thinking=True
     )
     prompter = model(template, tokenizer)
     assert render(prompter, *messages, tools=tools) == expected
@@ -187,8 +188,7 @@ def test_call_arguments_are_rendered_once(model, template, expected, arguments):
 def test_words_beside_a_call_do_not_cost_the_call(model):
     message = calling("{}") | {"content": "Looking."}
     assert '"name": "find"' in render(model("parts_only"), HI, message)
-    with pytest.raises(DriverError, match=r"drop a tool call of messages\[1\]"):
-        render(model("instruct"), HI, message)
+    assert "Looking.</s>[TOOL_CALLS]find{}" in render(model("instruct"), HI, message)
 
 
 @pytest.mark.parametrize("arguments", ["{oops", "[1]", '{"a":' * 5000 + "1" + "}" * 5000])
@@ -229,13 +229,13 @@ def test_template_args_are_variables_that_cannot_replace_messages_or_add_markup(
 
 
 def test_a_refusal_gives_the_templates_reason_on_one_line(model):
-    with pytest.raises(DriverError, match=r"Turns must alternate$"):
-        render(model("alternating"), HI, HI)
+    with pytest.raises(DriverError, match=r"Never ever$"):
+        render(model("{{ raise_exception('Never\never') }}"), HI)
 
 
-def test_a_dropped_message_is_an_error_even_when_its_text_occurs_elsewhere(model):
-    with pytest.raises(DriverError, match=r"drop messages\[1\] \(role system\)"):
-        render(model("instruct"), HI, say("system", "hi"))
+def test_a_message_that_no_turn_can_hold_is_an_error_even_when_its_text_occurs_elsewhere(model):
+    with pytest.raises(DriverError, match=r"drop messages\[1\] \(role assistant\)"):
+        render(model("{{ messages[0].content }}"), HI, say("assistant", "hi"))
     assert render(model("instruct"), HI, say("system", "")) == "<s>[INST] hi [/INST]"
 
 

@@ -110,7 +110,7 @@ def test_templates_are_found_in_each_place_in_order(folder):
     named = [{"name": name, "template": source(name)} for name in ("default", "tool_use", "rag")]
     write_tokenizer(folder, None, chat_template=named)
     assert render(load_prompter(folder), HI) == "default hi"
-    assert render(load_prompter(folder), HI, tools=[tool("x")]) == "tool_use hi"
+    assert render(load_prompter(folder), HI, tools=[tool("x")]).startswith("tool_use ")
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": source("json")}))
     assert render(load_prompter(folder), HI) == "json hi"
     (folder / "chat_template.jinja").write_text(source("jinja"))

@@ -105,11 +105,20 @@ def test_every_beam_validates(host):
 
 
 def test_an_unsupported_schema_is_an_error_before_any_text(host):
-    options = {"response_format": json_format({"type": "array", "uniqueItems": True})}
+    options = {"response_format": json_format({"items": {"$ref": "other.json"}})}
     error = host.plain("chat", messages=[user("Go.")], primer="[", options=options)
     assert error["code"] == "unsupported"
-    assert "uniqueItems" in error["error"]
+    assert "#/items/$ref" in error["error"]
     assert host.chat("Go.").finish_reason == "length"
+
+
+def test_an_answer_that_fails_its_final_check_is_an_error(host):
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "maxItems": 2}
+    options = {"response_format": json_format(schema)}
+    assert host.chat("Go.", {"primer": "[1, 2]"}, **options).text == "[1, 2]"
+    answer = host.chat("Go.", {"primer": "[1, 1]"}, **options)
+    assert answer.code == "invalid_output"
+    assert "uniqueItems" in answer.error
 
 
 def test_a_long_chain_of_references_does_not_end_the_driver(host):

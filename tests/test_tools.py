@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from tests.conftest import SMOL
-from tests.dialects import ARGUMENTS, CALLS, WEATHER, json_format
+from tests.dialects import ARGUMENTS, CALL, WEATHER, json_format
 from tests.host import chat, user
 from tests.schemas import record
 from tests.tiny_models import EOS_ID
@@ -36,13 +36,13 @@ def saying(text):
 
 
 def test_a_call_arrives_as_data(host):
-    assert the_call(host.ask(**saying(CALLS["json_tools"])))["arguments"] == ARGUMENTS
+    assert the_call(host.ask(**saying(CALL)))["arguments"] == ARGUMENTS
 
 
 def test_a_plain_reply_keeps_the_markers(host):
-    host.write(saying(CALLS["json_tools"]))
+    host.write(saying(CALL))
     text, meta = host.stream()
-    assert (text, meta["finish_reason"]) == (CALLS["json_tools"], "tool_calls")
+    assert (text, meta["finish_reason"]) == (CALL, "tool_calls")
 
 
 def test_a_call_that_does_not_parse_is_returned_as_text(host):
@@ -89,5 +89,61 @@ def test_such_a_model_is_shown_the_tools_and_its_earlier_calls(driver):
     call = {"function": {"name": "weather", "arguments": ARGUMENTS}}
     history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain."}]
     prompt = rendered([user(QUESTION), *history])
-    assert all(text in prompt for text in (CLOCK["description"], CALLS["json_tools"], "Rain."))
-    assert CLOCK["description"] not in rendered([user(QUESTION)], tool_choice="none")
+    assert all(text in prompt for text in (CLOCK["description"], CALL, "Rain."))
+    assert rendered([user(QUESTION), *history], tool_choice="none") == prompt
+
+
+def test_under_none_such_a_model_answers_in_words_and_reuses_its_prompt(driver):
+    call = {"function": {"name": "weather", "arguments": ARGUMENTS}}
+    history = [user(QUESTION), {"role": "assistant", "tool_calls": [call]}]
+    history.append({"role": "tool", "content": "Rain."})
+    first = driver(SMOL).chat(history, TOOLS, max_tokens=1)
+    answer = driver(SMOL).chat(
+        history, TOOLS, tool_choice="none", logit_bias={"44": 100}, max_tokens=1
+    )
+    assert driver(SMOL).chat(history, TOOLS, logit_bias={"44": 100}, max_tokens=1).text == "<"
+    assert answer.text != "<"
+    assert answer.cached_tokens == first.prompt_tokens - 1
+
+
+def test_a_model_that_opens_a_call_under_auto_is_held_to_a_valid_one(host):
+    options = {"temperature": 2, "max_tokens": 400, "parallel_tool_calls": False}
+    fields = TOOLS | {"primer": "<tool_call>"}
+    answers = host.together(chat("Go.", fields, seed=seed, **options) for seed in range(12))
+    assert {the_call(answer)["name"] for answer in answers} == set(PARAMETERS)
+
+
+def test_streamed_arguments_join_to_the_calls_own(host):
+    choice = {"function": {"name": "weather"}}
+    answer = host.chat("Go.", TOOLS, max_tokens=200, tool_choice=choice, stream_tool_calls=True)
+    call, (first, *later) = the_call(answer), answer.of_type("tool_call_delta")
+    assert first["name"] == "weather"
+    assert len(later) > 2
+    assert all(piece.keys() == {"id", "type", "call_id", "arguments"} for piece in later)
+    assert {piece["call_id"] for piece in (first, *later)} == {call["call_id"]}
+    assert json.loads("".join(p["arguments"] for p in (first, *later))) == call["arguments"]
+
+
+def test_numbers_reach_the_host_digit_for_digit(host):
+    numbers = "[1.10,0.12345678901234567890123,123456789012345678901234567890,1E5]"
+    tools = {"tools": [{"name": "f", "parameters": record({"a": {"type": "array"}})}]}
+    primer = f'<tool_call>{{"name": "f", "arguments": {{"a": {numbers}}}}}</tool_call>'
+    host.write(host.tagged(**chat("Go.", tools | {"primer": primer}, parallel_tool_calls=False)))
+    frames = [host.frame()]
+    while json.loads(frames[-1])["type"] not in ("done", "error"):
+        frames.append(host.frame())
+    assert f'"arguments":{{"a":{numbers}}}' in "".join(frames)
+
+
+def test_a_whole_call_that_is_invalid_is_an_error_and_the_next_request_works(host):
+    answer = host.ask(**saying(CALL.replace("2", "20")))
+    assert (answer.code, answer.of_type("tool_call")) == ("invalid_output", [])
+    assert "'weather'" in answer.error
+    assert "$.days" in answer.error
+    the_call(host.ask(**saying(CALL)))
+
+
+def test_a_verbatim_reply_keeps_its_markup(host):
+    request = saying(CALL)
+    answer = host.ask(**request | {"options": request["options"] | {"verbatim": True}})
+    assert (answer.text, answer.of_type("tool_call")) == (CALL, [])

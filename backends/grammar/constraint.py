@@ -1,9 +1,9 @@
 """Which tokens one sequence may choose next, and which it has no choice about.
 
 A reply is either thinking or not. While it thinks, only the closing marker and the budget matter.
-While it does not, it follows its grammar, if it has one. Until its text departs from the opening
-marker, it may still turn to thinking instead. Markers are found in the text, as the markup parser
-finds them, so the two agree however a marker is tokenized.
+While it does not, it follows its grammar if it has one, and is otherwise free until it opens a
+call. Until its text departs from the opening marker, it may still turn to thinking instead. Markers
+are found in the text, as the markup parser finds them, so the two agree however one is tokenized.
 """
 
 import copy
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mlx_driver.backends.grammar.compiled import Grammar, complaint
+from mlx_driver.backends.grammar.opening import Openings, Seen
 from mlx_driver.backends.grammar.vocabulary import Mask, Vocabulary
 from mlx_driver.utils.chat.dialect import Block
 from mlx_driver.utils.errors import DriverError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # More than any marker's length.
 _RECENT_BYTES = 64
+START = b"\xff"  # No text holds this byte.
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Rules:
     block: Block | None
     # How many tokens of reasoning the reply may spend.
     budget: int | None
-    # Without a grammar: tokens that the reply may not use.
-    banned: tuple[int, ...] = ()
-    # Without a grammar: a marker, and the grammar that takes over where the reply writes it.
-    trigger: tuple[str, Grammar] | None = None
+    # Without a grammar: markers that the reply may not finish. START is the start of its answer.
+    barred: tuple[bytes, ...] = ()
+    # Without a grammar: how a call opens, and the grammar that takes over from there.
+    calls: tuple[Openings, Grammar] | None = None
 
 
 class Constraint:
@@ -43,11 +45,12 @@ class Constraint:
         self._rules = rules
         self._vocabulary = rules.vocabulary
         self._grammar = rules.grammar
-        self._banned = rules.banned
+        self._banned: tuple[int, ...] = ()
         self._thinking = False
         self._spent = 0
         # The last bytes of text, in which a marker may have begun.
-        self._recent = b""
+        self._recent = START
+        self._seen = Seen()
         # Markup that must come next.
         self._queue: list[int] = []
         # Under a grammar: the rest of the opening marker, while the reply has kept to it.
@@ -65,7 +68,7 @@ class Constraint:
             if block and text.rfind(block.start) > text.rfind(block.end):
                 self._think("")
             else:
-                self._bind_at_trigger(text.encode())
+                self._follow(text.rpartition(block.end)[2] if block else text)
             return True
         if block and text.startswith(block.start):
             thought, closed, text = text.removeprefix(block.start).partition(block.end)
@@ -122,6 +125,7 @@ class Constraint:
             if tokens:
                 matcher.consume_tokens(tokens)
             self._check(matcher)
+            self._resume()
             forced += tokens
         return forced
 
@@ -150,6 +154,7 @@ class Constraint:
             self._opener = []
             self._matcher.consume_token(token)
             self._check(self._matcher)
+            self._resume()
 
     def guess(self) -> list[int]:
         """A draft of text that is certain, but not forced because a longer token may cover it."""
@@ -204,20 +209,29 @@ class Constraint:
         """What may not come next where no matcher applies."""
         block = self._rules.block
         if not (self._grammar and block):
-            return list(self._banned)
+            barred = () if self._thinking else self._rules.barred
+            return [
+                *self._banned,
+                *(token for marker in barred for token in self._reaching(marker, 0)),
+            ]
         # The answer is still owed, and must begin on a token of its own.
-        excluded = list(self._vocabulary.eos_ids)
-        end = block.end.encode()
-        for written in range(len(end)):
-            if self._recent.endswith(end[:written]):
-                excluded += self._vocabulary.overshoots(end, written)
-        return excluded
+        return [*self._vocabulary.eos_ids, *self._reaching(block.end.encode(), 1)]
+
+    def _reaching(self, marker: bytes, beyond: int) -> list[int]:
+        """The tokens that would finish `marker` here, and go on for at least `beyond` bytes."""
+        return [
+            token
+            for written in range(marker.startswith(START), len(marker))
+            if self._recent.endswith(marker[:written])
+            for token in self._vocabulary.reaching(marker, written, beyond)
+        ]
 
     def _watch(self, token: int) -> None:
-        """Follow free text into and out of thinking, and up to the trigger."""
+        """Follow free text into and out of thinking, and up to a call."""
         block = self._rules.block
         text = self._recent + self._vocabulary.tokens[token]
-        self._recent = text[-_RECENT_BYTES:]
+        # Whitespace does not start an answer.
+        self._recent = START if text.rstrip() == START else text[-_RECENT_BYTES:]
         if block and self._thinking:
             if block.end.encode() in text:
                 self._stop_thinking(block.gap if self._grammar else "")
@@ -227,19 +241,42 @@ class Constraint:
         elif block and block.start.encode() in text:
             self._think("")
         else:
-            self._bind_at_trigger(text)
+            self._watch_for_call(self._vocabulary.tokens[token])
 
-    def _bind_at_trigger(self, text: bytes) -> None:
-        if self._rules.trigger is None:
+    def _watch_for_call(self, piece: bytes) -> None:
+        if self._rules.calls is None:
             return
-        marker, grammar = self._rules.trigger
-        _, found, rest = text.rpartition(marker.encode())
-        if found:
-            # Text that is already past the marker may not fit, and then the reply stays free.
-            self._recent, matcher = b"", grammar.matcher()
-            tokens = self._vocabulary.spell(marker + rest.decode(errors="replace"))
-            if matcher.try_consume_tokens(tokens) == len(tokens):
-                self._grammar, self._matcher = grammar, matcher
+        openings, grammar = self._rules.calls
+        found = openings.after(self._seen, piece)
+        if isinstance(found, Seen):
+            self._seen = found
+            return
+        # Text that is already past the marker may not fit, and then the reply stays free.
+        self._seen, matcher = Seen(message=None), grammar.matcher()
+        tokens = self._vocabulary.spell(found.decode(errors="replace"))
+        if matcher.try_consume_tokens(tokens) == len(tokens):
+            self._grammar, self._matcher, self._recent = grammar, matcher, b""
+
+    def _resume(self) -> None:
+        """A reply that a call has bound is free again once the call is whole."""
+        if (
+            self._grammar
+            and self._grammar.resumes
+            and self._matcher
+            and self._matcher.is_accepting()
+        ):
+            self._grammar = self._matcher = None
+
+    def _follow(self, text: str) -> None:
+        """Take `text` as the start of a free reply. A call that it has broken stays free."""
+        self._recent = (START + text.lstrip().encode())[-_RECENT_BYTES:]
+        for token in self._vocabulary.spell(text) if self._rules.calls else ():
+            if self._matcher and not self._accepts(token):
+                self._grammar = self._matcher = None
+            if self._matcher:
+                self.consume(token)
+            elif token < self._vocabulary.width:
+                self._watch_for_call(self._vocabulary.tokens[token])
 
     def _think(self, thought: str) -> None:
         self._thinking, self._matcher, self._opener = True, None, []
@@ -253,10 +290,11 @@ class Constraint:
         self._stop_thinking(block.end + block.gap)
         # Or a greedy model could open and close blocks for ever.
         if (opener := self._vocabulary.controls.get(block.start)) is not None:
-            self._banned = (*self._rules.banned, opener)
+            self._banned = (opener,)
 
     def _stop_thinking(self, markup: str) -> None:
-        self._thinking, self._recent = False, b""
+        self._thinking, self._recent = False, START
+        self._seen = Seen()
         self._queue = self._vocabulary.spell(markup)
         self._matcher = self._grammar.matcher() if self._grammar else None
 

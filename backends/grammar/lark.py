@@ -1,81 +1,84 @@
-"""Writes a reply's grammar in llguidance's dialect of Lark."""
+"""Writes a reply's grammar in llguidance's dialect of Lark.
+
+Its lexer is greedy and never backs up. So of two terminals that may come next, one must not go on
+with what follows the other.
+"""
 
 import json
-import re
-from typing import Any
+from collections.abc import Mapping
 
-from mlx_driver.backends.grammar.schema import Schema, enforceable
 from mlx_driver.backends.grammar.vocabulary import Vocabulary
-from mlx_driver.utils.errors import DriverError
-from mlx_driver.utils.protocol.requests import (
-    JsonSchemaFormat,
-    LarkFormat,
-    RegexFormat,
-    ResponseFormat,
-)
+from mlx_driver.utils.chat.calls import pattern
+from mlx_driver.utils.chat.calls.pattern import GAP, ID, ID_REGEX
 
-# With one way to write each separator, the text between two values is forced.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANY_LAYOUT = {"whitespace_pattern": r"[ \t]{1,2}|\r?\n[ \t]{0,32}"}
-# Outside strings, regexes and comments, `<` can only begin a reference to a token.
-_TOKEN_REFERENCE = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#).*|/(?:\\.|[^/\\])+/|(<)')
+ANY_TEXT = "/(?s:.*)/"
+# Enough for any usual layout, and too little for a weak model to get lost in.
+_GAP = r"/([ \t]{1,16}|(\r?\n){1,2}[ \t]{0,32})?/"
 
 
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def regex(source: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(source, 'dw')}/" if source else quote("")
+
+
+def either(expressions: list[str]) -> str:
+    distinct = list(dict.fromkeys(expressions))
+    return distinct[0] if len(distinct) == 1 else f"({' | '.join(distinct)})"
+
+
 class Lark:
-    """A grammar being written. Its methods return expressions for use in rules.
+    """A grammar being written. Its methods return expressions for use in rules."""
 
-    JSON is on one line unless `any_layout` is set, as it is to follow a primer's own spacing.
-    """
-
-    def __init__(self, vocabulary: Vocabulary, any_layout: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._spacing = _ANY_LAYOUT if any_layout else _ONE_LINE
         self._rules: list[str] = []
-        self._others: list[dict[str, Any]] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = 0
+        self._others: list[dict[str, str]] = []
         self.control_ids: set[int] = set()
 
-    def rule(self, body: str, kind: str = "rule") -> str:
-        name = f"{kind}_{len(self._rules)}"
+    def name(self, kind: str = "r") -> str:
+        """A name for a rule that is defined later."""
+        self._count += 1
+        return f"{kind}{self._count}"
+
+    def define(self, name: str, body: str) -> str:
         self._rules.append(f"{name}: {body}")
         return name
 
+    def rule(self, body: str, kind: str = "r") -> str:
+        if (kind, body) not in self._names:
+            self._names[kind, body] = self.define(self.name(kind), body)
+        return self._names[kind, body]
+
     def terminal(self, body: str) -> str:
-        return self.rule(body, "TEXT")
+        return self.rule(body, "T")
 
-    def markup(self, template: str, name: str = "") -> str:
-        """`template` with its control tokens, and `name` as plain text in place of NAME."""
-        return self.sequence(self.vocabulary.pieces(template), name)
+    def text(self, markup: str, slots: Mapping[str, str] = {}) -> str:
+        """A pattern that has no control token, for use in a terminal."""
+        known = {GAP: _GAP, ID: regex(ID_REGEX), **slots}
+        return " ".join(known.get(piece) or quote(piece) for piece in pattern.pieces(markup))
 
-    def sequence(self, pieces: list[str | int], name: str = "") -> str:
+    def markup(self, markup: str, slots: Mapping[str, str] = {}) -> str:
+        """A pattern with its control tokens. `slots` has a terminal's expression for each slot."""
+        return self.sequence(self.vocabulary.pieces(markup), slots)
+
+    def sequence(self, pieces: list[str | int], slots: Mapping[str, str] = {}) -> str:
         self.control_ids.update(piece for piece in pieces if isinstance(piece, int))
         return " ".join(
-            f"<[{piece}]>" if isinstance(piece, int) else quote(piece.replace("NAME", name))
+            f"<[{piece}]>" if isinstance(piece, int) else self.terminal(self.text(piece, slots))
             for piece in pieces
         )
 
-    def json(self, schema: Schema) -> str:
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": self._spacing}))
-
-    def answer(self, response_format: ResponseFormat) -> str:
-        from llguidance import regex_to_lark
-
-        match response_format:
-            case JsonSchemaFormat(schema=schema, json_schema=nested):
-                if schema is None and nested is None:
-                    raise DriverError("json_schema needs a schema")
-                return self.json(enforceable(nested.schema if nested else schema or schema == {}))
-            case RegexFormat(pattern=pattern):
-                return self.terminal(f"/{regex_to_lark(pattern, 'dw')}/" if pattern else quote(""))
-            case LarkFormat(grammar=grammar):
-                if any(found[1] for found in _TOKEN_REFERENCE.finditer(grammar)):
-                    raise DriverError("a grammar cannot name tokens; quote the text instead")
-                self._others.append({"name": "answer", "lark_grammar": grammar})
-                return "@answer"
-        return self.json({"type": "object"})
+    def other(self, grammar: str) -> str:
+        """A whole grammar of the caller's."""
+        self._others.append({"name": (name := self.name("g")), "lark_grammar": grammar})
+        return f"@{name}"
 
     def source(self, alternatives: list[str]) -> str:
         text = "\n".join([f"start: {' | '.join(alternatives)}", *self._rules])

@@ -44,7 +44,7 @@ class Vocabulary:
         self.special_token_ids = [*np.flatnonzero(~self.is_text).tolist(), width]
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._overshoots: dict[tuple[bytes, int], list[int]] = {}
+        self._reaching: dict[tuple[bytes, int, int], list[int]] = {}
 
     @cached_property
     def guidance(self) -> "LLTokenizer":
@@ -92,13 +92,15 @@ class Vocabulary:
         runs = ([p] if isinstance(p, int) else self(p.encode()) for p in self.pieces(markup))
         return [token for run in runs for token in run]
 
-    def overshoots(self, marker: bytes, written: int) -> list[int]:
-        """The tokens that would finish `marker`, of which `written` bytes are out, and go on."""
-        if (marker, written) not in self._overshoots:
-            rest = marker[written:]
-            self._overshoots[marker, written] = [
+    def reaching(self, marker: bytes, written: int, beyond: int) -> list[int]:
+        """The tokens that finish `marker`, of which `written` bytes are out, with `beyond` more."""
+        key, rest = (marker, written, beyond), marker[written:]
+        if key not in self._reaching:
+            holding = [n for n, text in enumerate(self.tokens[: self.width]) if rest in text]
+            self._reaching[key] = [
                 token
-                for token, text in enumerate(self.tokens[: self.width])
-                if (text[:-1].startswith(rest) if written else rest in text[:-1])
+                for token in holding
+                for text in [self.tokens[token][: len(self.tokens[token]) - beyond]]
+                if (text.startswith(rest) if written else rest in text)
             ]
-        return self._overshoots[marker, written]
+        return self._reaching[key]

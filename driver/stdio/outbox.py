@@ -21,6 +21,7 @@ class Channel:
         self._outbox = outbox
         self.id = request_id
         self.tagged = tagged
+        self.verbatim = not tagged
         self.streams = streams
         self.size = size
         self.uncounted = 0  # Prompt tokens that the host adds back.

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mlx_driver.utils.chat.dialect import ToolCallFormat
+from mlx_driver.utils.chat.host_format import ToolCallFormat
 from mlx_driver.utils.chat.prompter import Prompter
 from mlx_driver.utils.chat.special_tokens import (
     SpecialToken,

@@ -1,165 +1,201 @@
-"""Splits a reply into reasoning, text and tool calls as it streams.
+"""Splits a reply into reasoning, text and tool calls as it streams."""
 
-The parser is one generator that yields whenever it needs more text. It looks only at a cursor and
-at most one marker's length beyond it, so its result cannot depend on where the text was split.
-"""
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
-import re
-import secrets
-import string
-from collections.abc import Callable, Generator
-from functools import cache
-from typing import Any, TypeVar
+from mlx_driver.utils.chat.calls.known import CHANNEL, MESSAGE, UNTAGGED_JSON
+from mlx_driver.utils.chat.calls.literals import SPACE, Unreadable
+from mlx_driver.utils.chat.calls.reader import CallReader, Function
+from mlx_driver.utils.chat.calls.scanner import Reading, Scanner, Sink
+from mlx_driver.utils.chat.calls.syntax import CallSyntax
+from mlx_driver.utils.chat.dialect import Dialect
+from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.protocol.events import Reasoning, Text, ToolCall, ToolCallDelta
 
-from mlx_driver.utils.chat.dialect import CHANNEL, END, HARMONY, JSON_TOOLS, MESSAGE, Dialect
-from mlx_driver.utils.protocol.events import Reasoning, Text, ToolCall
+Part = Reasoning | Text | ToolCall | ToolCallDelta
 
-Part = Reasoning | Text | ToolCall
-Call = tuple[str, dict[str, Any]]
-# From the text between a call's markers to its calls: none when it does not parse.
-CallReader = Callable[[str], list[Call]]
-Sink = Callable[[str], None]
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-
-# Models that were never taught markers, and Llama 3, write a call as the whole reply.
-_BARE_CALLS = ('{"name":', '{"type": "function"', "<|python_tag|>")
-_HEADER_STARTS = (CHANNEL, MESSAGE, "<|start|>", " to=", "to=")
-_MESSAGE_ENDS = (END, "<|return|>", HARMONY.end)
-_CHANNEL_NAME = re.compile(re.escape(CHANNEL) + r"\s*(\w+)")
-_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+# Templates put line breaks between the words and a call, so those are not the reply's own.
+_BREAKS = ("", "\n", "\n\n")
+_MOST_DRAFTS = 8
 
 
-def new_call_id() -> str:
-    """Nine letters and digits, the only form that Mistral's templates accept."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def joined(parts: list[Part], kind: type[Reasoning | Text]) -> str:
+    return "".join(part.text for part in parts if isinstance(part, kind))
 
 
-@cache
-def _finder(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Matches a whole marker as group 1, or else the start of one that the text cuts short."""
-    whole = "|".join(map(re.escape, markers)) or "(?!)"
-    starts = {re.escape(marker[:size]) for marker in markers for size in range(1, len(marker))}
-    return re.compile(f"({whole})|(?:{'|'.join(sorted(starts))})\\Z|\\Z")
+class Expected(NamedTuple):
+    """What a reply may hold."""
+
+    functions: Mapping[str, Function] = {}
+    # Markup that the prompt has already written.
+    lead: str = ""
+    # A bound reply follows a grammar: reasoning if it `thinks`, then calls or else one answer, in
+    # which nothing is markup.
+    bound: bool = False
+    thinks: bool = True
+    # Says what is wrong with a finished answer.
+    problem: Callable[[str], str | None] | None = None
+    deltas: bool = False
 
 
 class MarkupParser:
-    """`lead` is markup that the prompt has already written.
+    """Once a finished call or answer has proved invalid, `error` is set and nothing more comes."""
 
-    A `bound` reply follows a grammar: optional reasoning (if it `thinks`), then one call or one
-    answer, in which nothing is markup. `read_calls` then gets all that follows the call's start.
-    """
-
-    def __init__(
-        self,
-        dialect: Dialect,
-        read_calls: CallReader | None = None,
-        *,
-        lead: str = "",
-        bound: bool = False,
-        thinks: bool = True,
-    ) -> None:
+    def __init__(self, dialect: Dialect, expected: Expected) -> None:
         self.called = False
+        self.error: DriverError | None = None
         self._dialect = dialect
-        self._read_calls = read_calls
-        self._block = dialect.block if thinks else None
-        self._buffer = lead
-        self._cursor = 0
-        self._ended = False
+        self._expected = expected
+        self._block = dialect.block if expected.thinks else None
+        self._scanner = Scanner(expected.lead)
         self._parts: list[Part] = []
-        free = self._harmony if dialect.harmony else self._marked
-        self._reading = self._bound() if bound else free()
+        self._stopped = False
+        self._calls: CallReader | None = None
+        self._triggers: tuple[str, ...] = ()
+        if expected.functions:
+            self._calls = CallReader(self._scanner, dialect.syntax, expected.functions, self._call)
+            triggers = [each.pattern for each in dialect.syntax.triggers if not each.anchored]
+            self._triggers = tuple(lead + trigger for trigger in triggers for lead in _BREAKS)
+        self._reading = self._bound() if expected.bound else self._free()
 
     def feed(self, text: str) -> list[Part]:
-        self._buffer = self._buffer[self._cursor :] + text
-        self._cursor = 0
-        next(self._reading, None)
+        self._scanner.feed(text)
+        try:
+            next(self._reading, None)
+        except DriverError as error:
+            self.error = error
+        if self._calls:
+            self._calls.flush()
         parts, self._parts = self._parts, []
         return parts
 
-    def finish(self) -> list[Part]:
-        self._ended = True
+    def finish(self, stopped: bool = True) -> list[Part]:
+        """`stopped` is whether the model ended the reply, as opposed to its being cut short."""
+        self._scanner.ended, self._stopped = True, stopped
         return self.feed("")
 
     def _bound(self) -> Reading[None]:
-        if self._block and (yield from self._take(self._block.start)):
-            yield from self._until((self._block.end,), self._reasoning)
-            for character in self._block.gap:
-                if not (yield from self._take(character)):
+        scanner, block = self._scanner, self._block
+        if block and (yield from scanner.take(block.start)):
+            yield from scanner.until((block.end,), self._reasoning)
+            for character in block.gap:
+                if not (yield from scanner.take(character)):
                     break
-        start = self._dialect.call_start
-        if self._read_calls and (yield from self._take(start)):
-            body, _ = yield from self._gather(())
-            self._calls(body, start + body)
-        else:
-            yield from self._take(self._dialect.answer_start)
-            yield from self._until((), self._text)
+        if self._calls and (yield from self._calls.opens()):
+            yield from self._read_calls()
+            yield from scanner.until((), self._text)
+            return
+        yield from scanner.take(self._dialect.answer_start)
+        start = scanner.position
+        yield from scanner.until((), self._text)
+        check = self._expected.problem
+        if self._stopped and check and (problem := check(scanner.since(start))):
+            raise DriverError(f"the answer breaks its schema: {problem}", "invalid_output")
 
-    def _marked(self) -> Reading[None]:
-        dialect, block = self._dialect, self._block
-        markers = (*dialect.wrappers, *(block[:1] if block else ()))
-        if self._read_calls:
-            markers += (dialect.family.start,)
-            if not dialect.knows_tools and (start := (yield from self._take(*_BARE_CALLS))):
-                body, _ = yield from self._gather(())
-                self._calls(start + body if start.startswith("{") else body, start + body)
-        while marker := (yield from self._until(markers, self._text)):
+    def _free(self) -> Reading[None]:
+        scanner, dialect, block = self._scanner, self._dialect, self._block
+        markers = (*dialect.wrappers, *(block[:1] if block else ()), *self._triggers)
+        markers += (CHANNEL,) if dialect.harmony else ()
+        if self._calls and not dialect.knows_syntax:
+            yield from self._untagged_call()
+        # Whether a message starts here, which is where a call with no marker of its own counts.
+        fresh = True
+        while True:
+            if fresh and self._calls and (yield from self._calls.opens()):
+                yield from self._read_calls()
+            marker = yield from scanner.until(markers, self._text)
+            fresh = marker not in self._triggers
+            if not marker:
+                return
             if block and marker == block.start:
-                yield from self._until((block.end,), self._reasoning)
-            elif marker == dialect.family.start:
-                body, end = yield from self._call_body()
-                finished = end == dialect.family.end
-                if not self._calls(body if finished else "", marker + body + end):
-                    continue
-            else:
-                continue
-            while (yield from self._take("\n")):
-                pass
+                yield from self._think(block.end)
+                while (yield from scanner.take("\n")):
+                    pass
+            elif marker in self._triggers:
+                if (yield from self._opens(marker, self._text)):
+                    yield from self._read_calls()
+            elif marker == CHANNEL:
+                yield from self._header()
 
-    def _call_body(self) -> Reading[tuple[str, str]]:
-        """The text up to the call's end marker, and that marker if it came."""
-        family = self._dialect.family
-        if family is not JSON_TOOLS:
-            return (yield from self._gather((family.end,) if family.end else ()))
-        # An end marker inside a JSON string is part of the string. No string holds a newline.
-        pieces: list[str] = []
-        quoted = False
-        while True:
-            stops = ('"', "\n", "\\\\", '\\"') if quoted else ('"', family.end)
-            marker = yield from self._until(stops, pieces.append)
-            if marker in ("", family.end):
-                return "".join(pieces), marker
-            pieces.append(marker)
-            quoted ^= marker in ('"', "\n")
+    def _opens(self, trigger: str, sink: Sink) -> Reading[bool]:
+        """Step back before the trigger just read if a call starts there, or else pass it on."""
+        assert self._calls
+        self._scanner.rewind(self._scanner.position - len(trigger))
+        if (yield from self._calls.opens()):
+            return True
+        sink(self._scanner.skip(len(trigger)))
+        return False
 
-    def _harmony(self) -> Reading[None]:
-        while True:
-            start = yield from self._take(*_HEADER_STARTS)
-            header = start
-            if start not in ("", MESSAGE):
-                rest, opened = yield from self._gather((MESSAGE,))
-                header += rest + opened
-            channel, recipient = _CHANNEL_NAME.search(header), _RECIPIENT.search(header)
-            if recipient:
-                body, end = yield from self._gather(_MESSAGE_ENDS)
-                name = recipient[1].removeprefix("functions.")
-                self._calls(name + MESSAGE + body, header + body + end)
-            else:
-                thinking = channel is not None and channel[1] == "analysis"
-                sink = self._reasoning if thinking else self._text
-                end = yield from self._until(_MESSAGE_ENDS, sink)
-            if not end:
+    def _read_calls(self) -> Reading[None]:
+        assert self._calls
+        try:
+            yield from self._calls.read()
+            yield from self._scanner.run(SPACE)
+        except Unreadable:
+            self._text(self._scanner.since(self._calls.unread))
+
+    def _think(self, end: str) -> Reading[None]:
+        """A model may draft a call as it thinks. One that ends its turn on a call has made it."""
+        scanner = self._scanner
+        while (
+            marker := (yield from scanner.until((end, *self._triggers), self._reasoning))
+        ) != end:
+            if not marker:
+                return
+            if (yield from self._opens(marker, self._reasoning)):
+                held: list[str] = []
+                closed = yield from scanner.until((end,), held.append)
+                self._drafts("".join(held), made=self._stopped and not closed)
                 return
 
-    def _calls(self, body: str, written: str) -> bool:
-        """Emit the calls in `body`, or else the text as it was `written`."""
-        calls = self._read_calls(body) if self._read_calls and body else []
-        self._parts += [ToolCall(name, arguments, new_call_id()) for name, arguments in calls]
-        if calls:
-            self.called = True
-        else:
-            self._text(written)
-        return bool(calls)
+    def _drafts(self, text: str, *, made: bool) -> None:
+        starts = {0}
+        for trigger in self._triggers if made else ():
+            at = len(text)
+            while len(starts) < _MOST_DRAFTS and (at := text.rfind(trigger, 0, at)) > 0:
+                starts.add(at)
+        for start in sorted(starts) if made else ():
+            if parts := self._only_calls(text[start:], self._dialect.syntax):
+                self._reasoning(text[:start])
+                for part in parts:
+                    self._call(part)
+                return
+        self._reasoning(text)
+
+    def _untagged_call(self) -> Reading[None]:
+        scanner, held = self._scanner, list[str]()
+        reader = CallReader(scanner, UNTAGGED_JSON, self._expected.functions, self._call)
+        if (yield from reader.opens()):
+            yield from scanner.until((), held.append)
+            for part in (parts := self._only_calls("".join(held), UNTAGGED_JSON)):
+                self._call(part)
+            if not parts:
+                self._text("".join(held))
+
+    def _only_calls(self, text: str, syntax: CallSyntax) -> list[ToolCall | ToolCallDelta]:
+        """The calls in `text`, which no grammar held, if they are valid and it has nothing else."""
+        scanner, parts = Scanner(text.rstrip()), list[ToolCall | ToolCallDelta]()
+        scanner.ended = True
+        with suppress(Unreadable, DriverError):
+            next(CallReader(scanner, syntax, self._expected.functions, parts.append).read(), None)
+            if scanner.position == len(text.rstrip()):
+                return parts
+        return []
+
+    def _header(self) -> Reading[None]:
+        """A header of harmony's that has no usual form. One with a recipient is shown as it is."""
+        start = self._scanner.position - len(CHANNEL)
+        opened = yield from self._scanner.until((MESSAGE,), lambda _: None)
+        if "to=" in (header := self._scanner.since(start)):
+            self._text(header)
+        elif opened and self._block and "analysis" in header:
+            yield from self._think(self._block.end)
+
+    def _call(self, part: ToolCall | ToolCallDelta) -> None:
+        self.called |= isinstance(part, ToolCall)
+        if isinstance(part, ToolCall) or self._expected.deltas:
+            self._parts.append(part)
 
     def _text(self, text: str) -> None:
         if text:
@@ -168,32 +204,3 @@ class MarkupParser:
     def _reasoning(self, text: str) -> None:
         if text:
             self._parts.append(Reasoning(text))
-
-    def _until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
-        """Pass text to `sink` up to the first marker, and return that: "" if the reply ends."""
-        while True:
-            found = _finder(markers).search(self._buffer, self._cursor)
-            assert found, "the finder matches at the end of any text"
-            marker = found[1] or ""
-            stop = found.start() if marker or not self._ended else found.end()
-            sink(self._buffer[self._cursor : stop])
-            self._cursor = stop + len(marker)
-            if marker or self._ended:
-                return marker
-            yield
-
-    def _gather(self, markers: tuple[str, ...]) -> Reading[tuple[str, str]]:
-        pieces: list[str] = []
-        marker = yield from self._until(markers, pieces.append)
-        return "".join(pieces), marker
-
-    def _take(self, *markers: str) -> Reading[str]:
-        """Step over the marker at the cursor and return it: "" if none is there."""
-        while found := _finder(markers).match(self._buffer, self._cursor):
-            if found[1] is not None:
-                self._cursor = found.end()
-                return found[1]
-            if self._ended:
-                break
-            yield
-        return ""

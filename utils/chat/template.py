@@ -60,7 +60,7 @@ class ChatTemplate:
     ) -> str:
         given = {
             "messages": turns,
-            "tools": tools or None,
+            "tools": tools,
             "add_generation_prompt": generation_prompt,
         }
         try:

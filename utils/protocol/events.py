@@ -120,7 +120,8 @@ class Reply(Protocol):
     """Where one request's events go. Any thread may use it."""
 
     @property
-    def tagged(self) -> bool: ...
+    def verbatim(self) -> bool:
+        """Whether the host gets a reply's raw text, with its markup unparsed."""
 
     @property
     def cancelled(self) -> bool: ...

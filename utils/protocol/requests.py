@@ -110,6 +110,7 @@ class Options(Struct):
     response_format: ResponseFormat | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
+    verbatim: bool = False
     stream_tool_calls: bool = False
     overflow: Literal["error", "drop_oldest"] = "error"
     max_reasoning_tokens: Count | None = None

@@ -11,7 +11,7 @@ from itertools import accumulate, takewhile
 
 from msgspec.structs import replace
 
-from mlx_driver.utils.chat.conversation import parts_of
+from mlx_driver.utils.chat.conversation.entries import SYSTEM_ROLES, parts_of
 from mlx_driver.utils.protocol.requests import (
     ConversationRequest,
     ImagePart,
@@ -19,7 +19,6 @@ from mlx_driver.utils.protocol.requests import (
     ToolResultPart,
 )
 
-_KEPT_ROLES = ("system", "developer")
 # Templates spend at least about this many tokens on a message's role and delimiters.
 _MARKUP = 3
 
@@ -33,7 +32,7 @@ def cuts(
     """The indices of the messages to keep at each cut that may fit, from the most to the fewest."""
     messages = request.messages
     sizes = [count_message(message) + _MARKUP for message in messages]
-    leading = len(list(takewhile(lambda message: message.role in _KEPT_ROLES, messages)))
+    leading = len(list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages)))
     fixed = sum(sizes[:leading]) + count_text(json.dumps(request.tools, ensure_ascii=False))
     stride = max((context - fixed) // 2, 1)
     before = [0, *accumulate(sizes)]
@@ -58,7 +57,7 @@ def cuts(
             yield [
                 n
                 for n, message in enumerate(messages)
-                if n >= place or n == latest or message.role in _KEPT_ROLES
+                if n >= place or n == latest or message.role in SYSTEM_ROLES
             ]
 
 

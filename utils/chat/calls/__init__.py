@@ -1,0 +1,1 @@
+"""The description of a syntax for tool calls, and the reader that follows one."""

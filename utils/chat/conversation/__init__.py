@@ -1,0 +1,1 @@
+"""From a request's messages to the text of a prompt, whatever the template has no place for."""
