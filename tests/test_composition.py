@@ -8,7 +8,7 @@ import mlx.core as mx
 import pytest
 
 from tests import tiny_models
-from tests.conftest import SMOL, TEXT_KINDS
+from tests.conftest import PATHS, SMOL, TEXT_KINDS
 from tests.host import Host, generate
 
 FEATURES = ("batched", "cached", "lookup", "drafter", "schema", "seed", "stop", "cancel")
@@ -24,7 +24,6 @@ SCHEMA = {
     "required": ["first_field", "second_field"],
     "additionalProperties": False,
 }
-PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", "lazy"])
 prompts = (f"{n} " + "".join(random.Random(n).choices("abcdef ", k=50)) for n in itertools.count())
 
 
@@ -145,3 +144,12 @@ def test_a_word_from_the_prompt_is_drafted_although_quoting_it_changes_its_token
 def test_a_drafter_with_another_vocabulary_is_refused(tiny):
     host = Host(tiny("llama"), "--drafter", "openai-community/gpt2")
     assert (host.close(), "another vocabulary" in host.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+def test_a_step_that_was_queued_gives_way_to_text_that_a_grammar_forces(driver, tiny, kind):
+    pattern = {"type": "regex", "pattern": "([a-z]{6}, and then ){3}[0-9]"}
+    request = generate("queued", max_tokens=80, response_format=pattern, speculate=False)
+    portable = driver(tiny(kind), "--stock-ops")
+    assert portable.ask(**request).text == driver(tiny(kind)).ask(**request).text
+    assert "queued steps" in portable.stats()["engine"]["shortcuts"]

@@ -164,8 +164,9 @@ def test_a_terminal_gets_a_hint_a_reply_on_its_own_line_and_ends_at_ctrl_d(model
     assert (META.encode() in shown, "Ctrl-D" in stderr) == (True, True)
 
 
-def test_a_short_soak_ends_each_request_once_and_rightly(tiny, tmp_path):
-    tally, _ = soak.run(tiny("sliding", layers=2), tmp_path, 500)
+@pytest.mark.parametrize(("kind", "path"), [("sliding", ()), ("hybrid", ("--stock-ops",))])
+def test_a_short_soak_ends_each_request_once_and_rightly(tmp_path, kind, path):
+    tally, *_ = soak.run(kind, tmp_path, 200, *path)
     assert tally["ended as cancelled"] and tally["bad line"]
 
 

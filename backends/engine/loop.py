@@ -237,7 +237,8 @@ class Engine:
             if task.fanout > 1 and rows[0].chooses:  # The state is about to fork.
                 task.marks.add(rows[0].stop)
                 self._reuse.advance(task, rows[0].sequence)
-        if choosing := [row for row in rows if row.chooses]:
+        # A row that was queued ahead has nothing to choose if a grammar has forced what follows.
+        if choosing := [row for row in rows if row.draws]:
             assert step.drawn
             task.choose(choosing, step.drawn)
         rejected = {row.sequence: row for row in rows if row.agreed() < len(row.draft)}

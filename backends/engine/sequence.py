@@ -38,6 +38,7 @@ class Sequence:
         self.next_mask: Future[Mask | None] | None = None
         self.counts: Counter[int] = Counter()
         self.forced: set[int] = set()  # The places in `tokens` that the constraint filled.
+        self.free_share = 1.0  # Of its recent choices, those that forced no further token.
         self.finish_reason: FinishReason | None = None
         self.generated = 0  # Without the EOS.
         self.logprob = 0.0

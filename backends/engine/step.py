@@ -87,7 +87,7 @@ class Step:
                     plan.setdefault(task, []).append(
                         Row(row.sequence, stop, stop + 1, chooses=True)
                     )
-                    expected += row.chance
+                    expected += row.chance * row.sequence.free_share
                 count += 1
         return plan if expected >= WORTH_QUEUING * count else {}
 

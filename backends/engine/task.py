@@ -196,7 +196,8 @@ class Task:
             else:
                 sequence.append(token)
             if sequence.constraint and token not in self.generation.eos_ids:
-                self._force(sequence, sequence.constraint.advance(token))
+                self._force(sequence, forced := sequence.constraint.advance(token))
+                sequence.free_share += 0.25 * ((not forced) - sequence.free_share)
         self.draft_tokens += len(row.draft)
         self.accepted_tokens += row.agreed()
 
