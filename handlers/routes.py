@@ -9,12 +9,12 @@ from mlx_driver.handlers import (
     chat,
     completion,
     render,
+    retrieval,
     score,
     status,
     tokenize,
 )
 from mlx_driver.handlers.session import Session
-from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.protocol import requests
 from mlx_driver.utils.protocol.events import Reply
 
@@ -30,11 +30,13 @@ _HANDLERS: dict[type[requests.Request], Callable[[Session, Any, Reply], None]] =
     requests.Tokenize: tokenize.handle,
     requests.CachePrefill: cache_prefill.handle,
     requests.Score: score.handle,
+    requests.Embed: retrieval.embed,
+    requests.Rerank: retrieval.rerank,
 }
 
 
 def handle(session: Session, request: requests.Request, reply: Reply) -> None:
     """Raises before anything is sent. Otherwise `reply` gets its ending, maybe from the engine."""
-    if type(request) not in _HANDLERS:
-        raise DriverError("this model does not have that method", "unsupported")
+    if not isinstance(request, requests.Ready | requests.Stats):  # These need not wait for a model.
+        capabilities.require(session.language, str(request.__struct_config__.tag))
     _HANDLERS[type(request)](session, request, reply)

@@ -2,8 +2,9 @@
 
 import gc
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.grammar import Planner
 from mlx_driver.backends.model import patches
 from mlx_driver.backends.model.admission import admit_drafter, admit_model, check_vocabulary
+from mlx_driver.backends.model.encoder.framing import Framer
+from mlx_driver.backends.model.encoder.recipe import read_recipe
 from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.handlers.host_files import HostFiles
@@ -25,6 +28,7 @@ from mlx_driver.utils.protocol.events import Event, Progress, Reply, Result, err
 from mlx_driver.utils.settings import Settings
 
 if TYPE_CHECKING:
+    from mlx_driver.backends.engine.loop import Engine
     from mlx_driver.backends.model.vision.placement import Placer
 
 
@@ -38,6 +42,7 @@ class Language:
     planner: Planner
     decode: Decoder
     placer: "Future[Placer] | None"  # On mlx-vlm only. Importing that takes a while.
+    framer: Framer | None = None  # For an encoder only.
 
 
 class Session:
@@ -104,6 +109,9 @@ class Session:
         tokenizer = vocabulary.tokenizer
         prompter = Prompter(vocabulary)
         planner = Planner(prompter, checkpoint.vocab_size)
+        if recipe := read_recipe(checkpoint, settings):
+            parts = checkpoint, vocabulary, prompter, planner, Decoder(tokenizer)
+            return Language(*parts, None, Framer(recipe, prompter))
         placer: Future[Placer] | None = Future() if uses_vlm(checkpoint, settings) else None
         return Language(checkpoint, vocabulary, prompter, planner, Decoder(tokenizer), placer)
 
@@ -124,6 +132,22 @@ class Session:
             raise DriverError(message, "load_failed")
         return drafter
 
+    @contextmanager
+    def _engine(self, language: Language, drafter: Checkpoint | None) -> Iterator["Engine"]:
+        """MLX is imported here, on the thread that will use it."""
+        settings, checkpoint = self.settings, language.checkpoint
+        parts = self.inbox, self._writer, self._compiling
+        if language.framer:
+            from mlx_driver.backends.build_encoder import build_encoder
+
+            yield build_encoder(settings, checkpoint, language.framer, *parts)
+            return
+        from mlx_driver.backends.build import build_engine
+        from mlx_driver.backends.distributed.process_group import process_group_for
+
+        with process_group_for(settings, checkpoint, self._fail) as group:
+            yield build_engine(settings, checkpoint, drafter, *parts, group)
+
     def _run(self) -> None:
         settings = self.settings
         patches.for_imports()
@@ -133,14 +157,7 @@ class Session:
             drafter = self._find_drafter(settings.drafter) if settings.drafter else None
             self._read_processor(language)
             self._announce(Progress("load", 1, 2))
-            from mlx_driver.backends.build import build_engine  # MLX is imported on this thread.
-            from mlx_driver.backends.distributed.process_group import process_group_for
-
-            checkpoint = language.checkpoint
-            with process_group_for(settings, checkpoint, self._fail) as group:
-                engine = build_engine(
-                    settings, checkpoint, drafter, self.inbox, self._writer, self._compiling, group
-                )
+            with self._engine(language, drafter) as engine:
                 gc.freeze()
                 gc.enable()
                 self._announce(Progress("load", 2, 2))

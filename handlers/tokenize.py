@@ -13,7 +13,11 @@ def handle(session: Session, request: Tokenize, reply: Reply) -> None:
     if (request.messages is None) == (request.text is None):
         raise DriverError("tokenize takes either messages or text")
     text = request.text
-    if text is None:
-        text = prompts.render(language, request, for_reply=False)
-    ids, _ = prompts.with_images(language, request, text, None)
+    if language.framer:
+        if text is None or request.images:
+            raise DriverError("an encoder tokenizes only text", "unsupported")
+        ids = language.framer.whole(text)
+    else:
+        text = prompts.render(language, request, for_reply=False) if text is None else text
+        ids, _ = prompts.with_images(language, request, text, None)
     reply.send(Result(TokenizeResult(ids, len(ids))))

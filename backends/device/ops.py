@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import mlx.core as mx
 
 from mlx_driver.backends.device.layout import Layout, dtype_name
+from mlx_driver.backends.device.packed import TextPasses
 from mlx_driver.backends.device.portable import Planner, PortablePlanner, PortableStorage
 from mlx_driver.backends.device.storage import Access, Storage
 
@@ -70,6 +71,10 @@ class Ops:
     def will_replay(self, mode: Hashable, tokens: int, logits: int) -> bool:
         """Whether `replay` is sure to take such a pass, in which lengths may then differ."""
         return False
+
+    def text_passes(self) -> TextPasses:
+        """How an encoder's passes run."""
+        return TextPasses(self.fixed_shapes)
 
     def fused(self, function: Function) -> Function:
         """`function` of arrays, with its elementwise operations joined where that is cheap."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
+from mlx_driver.backends.model.encoder.texts import Texts
 from mlx_driver.backends.model.media import Media
 from mlx_driver.backends.prefix_cache.prefix import Computed, Source
 from mlx_driver.utils.chat.text import Decoder
@@ -94,5 +95,6 @@ class Job:
     source: Source | None = None  # Files to start from, besides the engine's own tiers.
     export: Export | None = None
     scoring: Scoring | None = None
+    texts: Texts | None = None  # For an encoder: the texts that the prompt is made of.
     priority: Priority = Priority.NORMAL
     submitted: float = field(default_factory=time.perf_counter)

@@ -10,6 +10,7 @@ from mlx_driver.backends.device.memory import Memory, is_device_failure, is_out_
 from mlx_driver.backends.engine.beams import BeamTask
 from mlx_driver.backends.engine.budget import Budget
 from mlx_driver.backends.engine.copy_watch import CopyWatch
+from mlx_driver.backends.engine.encoding import EncodingTask
 from mlx_driver.backends.engine.inbox import Call, Inbox, Item, StatsQuery
 from mlx_driver.backends.engine.job import Job, Priority
 from mlx_driver.backends.engine.masks import Masks
@@ -99,6 +100,8 @@ class Engine:
             item.listener.send(error_event(error))
 
     def _task_for(self, job: Job) -> Task:
+        if job.texts:
+            return EncodingTask(job, self._runner.footprint, self._budget.free)
         return (BeamTask if job.generation.beams > 1 else Task)(job, self._runner.ops.xp)
 
     def _admit(self) -> bool:

@@ -132,12 +132,14 @@ class Scheduler:
         self._oldest_first ^= True
         hurried = plan or any(task.job.priority is Priority.IDLE for task in reading)
         longest = max(task.sequences[0].state.length for task in reading)
-        left = self._budget.chunk(self._shared_chunk if hurried else self._chunk, longest)
+        left = chunk = self._budget.chunk(self._shared_chunk if hurried else self._chunk, longest)
         readable = self._most_read
         for task in reading:
             sequence = task.sequences[0]
             most = left if may_choose(sequence) else min(left, sequence.unfed - 1)
-            if most > 0 and (row := self._row(task, sequence, most, readable)).size:
+            row = self._row(task, sequence, most, readable) if most > 0 else None
+            # An image or a text that cannot be cut may be longer than a chunk, but not beside one.
+            if row and row.size and (row.size <= left or left == chunk):
                 plan[task] = [row]
                 left, readable = left - row.size, max(readable - row.reads, 0)
         return plan

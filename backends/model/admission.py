@@ -5,11 +5,12 @@ Every start imports this module, so MLX is imported only by the checks that prec
 
 from importlib.util import find_spec
 
+from mlx_driver.backends.model.encoder.recipe import encoder_kind
 from mlx_driver.backends.model.vision.choice import is_assistant, uses_vlm
 from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.config import text_config
-from mlx_driver.utils.hub.model_files import MODULES, load_error
+from mlx_driver.utils.hub.model_files import load_error
 from mlx_driver.utils.settings import Settings
 
 _WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -36,7 +37,7 @@ def admit_model(settings: Settings, checkpoint: Checkpoint, file_bytes: int) -> 
     if settings.adapter is not None:
         loading.adapter_folder(settings.adapter)
     _check_size(settings, checkpoint, file_bytes)
-    if not (_is_encoder(checkpoint) or "model_file" in checkpoint.config):
+    if not (encoder_kind(checkpoint, settings) or "model_file" in checkpoint.config):
         if uses_vlm(checkpoint, settings):
             _check_vision(checkpoint, settings)
         elif not settings.drafter:  # Some drafters move a text model to mlx-vlm.
@@ -51,12 +52,6 @@ def admit_drafter(settings: Settings, checkpoint: Checkpoint, file_bytes: int) -
     if not is_assistant(checkpoint):
         loading.check_model(checkpoint, settings)
         loading.text_model_config(checkpoint, settings)
-
-
-def _is_encoder(checkpoint: Checkpoint) -> bool:
-    """Whether it embeds or reranks text, for which mlx-lm need not know its type."""
-    architectures = str(checkpoint.config.get("architectures"))
-    return (checkpoint.folder / MODULES).is_file() or "ForSequenceClassification" in architectures
 
 
 def _check_vision(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -4,6 +4,7 @@ Only the driver's own process calls these. Importing this module changes nothing
 """
 
 import functools
+import importlib.util
 import inspect
 import os
 import re
@@ -69,6 +70,23 @@ def for_attention() -> None:
 
     parameters = "q", "k", "v", "scale", "mask", "sinks"
     apply([Patch(mx.fast, "scaled_dot_product_attention", routed, parameters)])
+
+
+def for_encoder_imports() -> None:
+    """An encoder needs only its model's files, and these packages' own code takes a second."""
+    for name in ("mlx_vlm", "mlx_vlm.models.gemma3"):
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+
+
+def for_encoder(module: Any) -> None:
+    """The layers in one of mlx-vlm's files take a pass's attention in place of a mask."""
+
+    def attention(q: Any, k: Any, v: Any, cache: Any, scale: float, mask: Any) -> Any:
+        return mask(q, k, v, scale)
+
+    parameters = "queries", "keys", "values", "cache", "scale", "mask"
+    apply([Patch(module, "scaled_dot_product_attention", lambda _: attention, parameters)])
 
 
 def for_cuda(ops: "GpuOps") -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.matmul import Matrix, arithmetic
+from mlx_driver.backends.device.cpu.packed import CpuTextPasses
 from mlx_driver.backends.device.cpu.recording import active, launch
 from mlx_driver.backends.device.cpu.replay import Replayer
 from mlx_driver.backends.device.cpu.storage import CpuStorage
@@ -21,6 +22,7 @@ from mlx_driver.backends.device.cpu.tensor import (
 )
 from mlx_driver.backends.device.layout import Layout
 from mlx_driver.backends.device.ops import Model, Ops, Pass
+from mlx_driver.backends.device.packed import TextPasses
 from mlx_driver.backends.device.storage import Storage
 
 
@@ -44,6 +46,9 @@ class CpuOps(Ops):
 
     def will_replay(self, mode: Hashable, tokens: int, logits: int) -> bool:
         return self._replayer.is_ready(mode, tokens, logits)
+
+    def text_passes(self) -> TextPasses:
+        return CpuTextPasses()
 
     @property
     def attention(self) -> str:
