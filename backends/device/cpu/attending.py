@@ -60,7 +60,7 @@ class Schedule:
             room -= slots
             split += own if slots else ()
             for i, (left, at) in enumerate(zip(lefts, positions, strict=True)):
-                right = at + 1 if causal else span.stop
+                right = at + 1 if causal else min(at + (window or span.stop), span.stop)
                 self._tokens.append((left, right, room + i * (end - begin) - begin, begin, end))
             for low in range(begin * SEGMENT, end * SEGMENT, SEGMENT):
                 key = _content(span, low) or (own, low)

@@ -48,7 +48,7 @@ class CpuOps(Ops):
         return self._replayer.is_ready(mode, tokens, logits)
 
     def text_passes(self) -> TextPasses:
-        return CpuTextPasses()
+        return CpuTextPasses(self._rounded)
 
     @property
     def attention(self) -> str:

@@ -1,13 +1,14 @@
 """A forward pass over whole texts, on the kernels and from a recording."""
 
 from functools import lru_cache, partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlx_driver.backends.device.cpu import functions
+from mlx_driver.backends.device.cpu.attending import Schedule, Span
 from mlx_driver.backends.device.cpu.interception import admitting_stand_ins
 from mlx_driver.backends.device.cpu.kernels import attention, pool
 from mlx_driver.backends.device.cpu.kernels.formats import Format
@@ -35,8 +36,25 @@ def _dense(x: Any) -> Any:
     return dense(held)
 
 
+class _Texts:
+    """One pass's texts, and the attention tasks that its layers share."""
+
+    def __init__(self, bounds: list[int]) -> None:
+        self._bounds = bounds
+        self._schedules: dict[tuple[Any, ...], Schedule] = {}
+
+    def schedule(self, *form: Any) -> Schedule:
+        """`form` is the bytes of a token's keys, and then a schedule's own arguments."""
+        if form not in self._schedules:
+            size, *rest = form
+            spans = [Span(a * size, a * size, b - a, 0, b - a) for a, b in pairwise(self._bounds)]
+            self._schedules[form] = Schedule(spans, *rest)
+        return self._schedules[form]
+
+
 def _attend(
-    bounds: Any,
+    texts: Any,
+    rounded: bool,
     q: Any,
     k: Any,
     v: Any,
@@ -44,35 +62,30 @@ def _attend(
     window: int | None = None,
     causal: bool = False,
 ) -> Any:
-    """Each text is a sequence of its own. While recording there are no `bounds` yet."""
+    """While recording there are no `texts` yet."""
     (tokens, heads, _, dim), key_heads = q.shape, k.shape[1]
     y, plain = empty((tokens, heads, 1, dim)), Format("float32", 32)
     q, k, v = map(_dense, (q, k, v))
+    form = attention.Heads(plain, plain, dim, dim, False, rounded and dim % 2 == 0)
     # The plan holds only addresses, so that a recording can use the arrays' memory again.
-    q_at, k_at, v_at, y_at = q.pointer, k.pointer, v.pointer, y.pointer
-    over = attention.planner(plain, plain, dim, dim, heads, scale, 0, False)
-    query_size, key_size, strides = 4 * dim * heads, 4 * dim * key_heads, (1, key_heads) * 2
-
-    def text(start: int, stop: int) -> bytes:
-        queries = q_at + start * query_size, 4 * dim, query_size
-        stored = start * key_size, k_at, 0, 0, v_at, 0, 0, *strides
-        out, length = y_at + start * query_size, stop - start
-        return over(queries, stored, out, key_heads, length, 0, length, window, causal)
-
-    launch_on(bounds, lambda own: b"".join(starmap(text, pairwise(own))))
+    stored = k.pointer, 0, 0, 1, key_heads, v.pointer, 0, 0, 1, key_heads
+    operands = form, (q.pointer, 4 * dim, 4 * dim * heads), stored, y.pointer, 0, scale
+    shape = 4 * dim * key_heads, key_heads, heads, dim, window, causal
+    launch_on(texts, lambda own: own.schedule(*shape).commands(*operands))
     return y
 
 
 class _Program:
     """Runs of operations, each but the last followed by attention."""
 
-    def __init__(self, model: Model) -> None:
-        self._inputs = [Integers(RECORDED, 1) for _ in range(3)] + [Integers(RECORDED)]
+    def __init__(self, model: Model, rounded: bool) -> None:
+        column = RECORDED, 1
+        self._inputs = Integers(*column), Integers(*column), Integers(*column), Integers(RECORDED)
         self._arena = Arena()
         recording = active.recording = Recording(self._arena, Integers(1))
         try:
             with admitting_stand_ins(functions.served):
-                states = _dense(model(Tokens(*self._inputs, partial(_attend, None))))
+                states = _dense(model(Tokens(*self._inputs, partial(_attend, None, rounded))))
         finally:
             active.recording = None
         self._states: NDArray[np.float32] = states.host.reshape(RECORDED, -1)
@@ -98,15 +111,17 @@ class _Program:
         for own, values in zip(self._inputs, (*work[:3], work.positions), strict=True):
             own.host.reshape(-1)[:count] = values
         *runs, last = self._sized(count)
-        steps = zip(runs, self._plans, strict=True)
-        pool.run(b"".join([*(run + plan(work.bounds) for run, plan in steps), last]))
+        steps, texts = zip(runs, self._plans, strict=True), _Texts(work.bounds)
+        pool.run(b"".join([*(run + plan(texts) for run, plan in steps), last]))
         return self._states[:count]
 
 
 class CpuTextPasses(TextPasses):
     chunk = 512
 
-    def __init__(self) -> None:
+    def __init__(self, rounded: bool) -> None:
+        """With `rounded`, attention multiplies in bfloat16."""
+        self._rounded = rounded
         self._programs: dict[int, _Program | None] = {}
 
     def score_bytes(self, tokens: int) -> int:
@@ -115,13 +130,15 @@ class CpuTextPasses(TextPasses):
     def run(self, model: Model, work: Packed) -> NDArray[np.float32]:
         if len(work.ids) <= RECORDED and (program := self._program(model)):
             return program.run(work)
-        states = _dense(model(tokens_of(work, partial(_attend, work.bounds))))
+        states = _dense(
+            model(tokens_of(work, partial(_attend, _Texts(work.bounds), self._rounded)))
+        )
         return np.asarray(states.host).reshape(len(work.ids), -1)
 
     def _program(self, model: Model) -> _Program | None:
         if id(model) not in self._programs:
             try:
-                self._programs[id(model)] = _Program(model)
+                self._programs[id(model)] = _Program(model, self._rounded)
             except Exception as error:  # A model may object to opaque arrays in any way.
                 log.debug(f"this model's passes cannot be recorded: {error!r}")
                 self._programs[id(model)] = None

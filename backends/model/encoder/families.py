@@ -29,7 +29,7 @@ class Family(nn.Module, ABC):
     first_position = 0
 
     def __init__(self, model: nn.Module, config: Config) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.model = model
 
     @staticmethod

@@ -50,7 +50,7 @@ class Framer:
             self._frame = [tokenizer.encode(x, add_special_tokens=False).ids for x in _QWEN_FRAME]
             self._typed = None
         else:
-            sample = tokenizer.encode(*["a"] * (1 + (recipe.kind == "reranker")))
+            sample = tokenizer.encode("a", "a" if recipe.kind == "reranker" else None)
             own = len(tokenizer.encode("a", add_special_tokens=False).ids)
             self._frame = _around(sample.ids, sample.special_tokens_mask, own, sample.n_sequences)
             self._typed = sample.type_ids.index(1) - own if 1 in sample.type_ids else None

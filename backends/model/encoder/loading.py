@@ -32,7 +32,7 @@ _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNor
 
 class Encoder(nn.Module):
     def __init__(self, family: Family, layers: list[nn.Module], classifies: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.family, self.layers = family, layers
         self._classifies = classifies
 
@@ -111,10 +111,10 @@ def _difference(weights: Weights, config: Config, answers: Answers) -> mx.array:
     ids = [each for each in (answers.true_token_id, answers.false_token_id) if each is not None]
     if not 0 <= min(ids) <= max(ids) < len(weights[f"{path}.weight"]):
         raise load_error(f"the reranker's answers {ids} are not in its vocabulary")
-    parts = (weights.get(f"{path}.{part}") for part in ("weight", "scales", "biases"))
-    rows, *scaling = (part[mx.array(ids)] for part in parts if part is not None)
-    if scaling:
-        rows = mx.dequantize(rows, *scaling, **_quantization(config, path))
+    own = {name: x[mx.array(ids)] for name, x in weights.items() if name.startswith(f"{path}.")}
+    rows = own[f"{path}.weight"]
+    if (scales := own.get(f"{path}.scales")) is not None:
+        rows = mx.dequantize(rows, scales, own.get(f"{path}.biases"), **_quantization(config, path))
     rows = rows.astype(mx.float32)
     return rows[:1] - rows[1:].sum(axis=0)
 

@@ -60,7 +60,7 @@ class Answers(Struct, frozen=True):
 
 
 class _Module(Struct):
-    type: str
+    type: str = ""
     path: str = ""
 
 
