@@ -11,7 +11,7 @@ from mlx_driver.backends.grammar.schema.canonical import Keywords, Schema
 if TYPE_CHECKING:
     from jsonschema import ValidationError
     from jsonschema.protocols import Validator as LibraryValidator
-    from regex import Pattern  # type: ignore[import-untyped]
+    from regex import Pattern
 
 # A pattern can take exponential time, and other replies wait while a value is checked.
 _PATTERN_SECONDS = 0.1
