@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from mlx_driver.backends.device.memory import Memory
 from mlx_driver.backends.distributed.leader import lead
@@ -21,6 +22,8 @@ from mlx_driver.backends.model.loading import Prepare, load_text_model, select_d
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
 from mlx_driver.backends.model.vision.choice import uses_vlm
+from mlx_driver.backends.model.vision.families import family_of
+from mlx_driver.backends.model.vision.memo import Memos
 from mlx_driver.backends.prefix_cache.disk import DiskTier
 from mlx_driver.backends.prefix_cache.fingerprint import fingerprint
 from mlx_driver.backends.prefix_cache.prefix import Identity
@@ -28,6 +31,9 @@ from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.settings import Settings
+
+if TYPE_CHECKING:
+    from mlx_driver.backends.model.vision.placement import Placer
 
 TYPICAL_LENGTH = 4096
 
@@ -60,13 +66,16 @@ def build_engine(
     writer: Writer,
     report: Report,
     group: ProcessGroup | None = None,
+    placer: "Placer | None" = None,
 ) -> Engine:
     """Call this on the thread that will run the engine."""
     select_device(settings)
     if uses_vlm(checkpoint, settings, drafter):
         from mlx_driver.backends.model.mlx_vlm import VisionBackend, load_vision_model
 
-        backends: list[Backend] = [VisionBackend(load_vision_model(checkpoint, settings))]
+        model, is_listed = load_vision_model(checkpoint, settings), family_of(checkpoint.config)
+        vision = VisionBackend(model, placer.memos if placer else Memos(), bool(is_listed))
+        backends: list[Backend] = [vision]
     else:
         backends = [_text_backend(checkpoint, settings, group.split if group else None)]
     if drafter:
@@ -90,6 +99,14 @@ def build_engine(
         own = _caches(small, memory, 1 - share, settings.cache_memory)
         proposers.append(DraftModel(small, *own, runner.vocab_size, settings.draft_block_size))
     tree, budget = _caches(runner, memory, share, settings.cache_memory)
+    if placer:
+        from mlx_driver.backends.model.vision.trial import Trial
+
+        placer.memos.fit(memory.free)
+        budget.others = placer.memos.nbytes
+        placer.trial.set_result(
+            Trial(vision.tower, runner.probe, vision.takes_positions, inbox.call)
+        )
 
     code = f"{backends[0].name} {runner.layout}"
     identity = Identity(

@@ -133,6 +133,8 @@ def next_prefix(language: Language, request: ConversationRequest, reply: Message
         first, *others = map(turn, ("Yes", '{"a": 1}', "\n1"))
     except DriverError:
         return None
+    if first.media and first.media.sealed:
+        return None
     columns = zip(first.ids, *(other.ids for other in others), strict=False)
     length = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
     marks = [mark for mark in first.marks if mark < length]

@@ -119,6 +119,7 @@ class Session:
         if language.placer:
             from mlx_driver.backends.model.vision.placement import Placer
 
+            patches.for_images()
             trusted = self.settings.trust_remote_code
             language.placer.set_result(Placer(language.checkpoint, language.prompter, trusted))
 
@@ -146,7 +147,8 @@ class Session:
         from mlx_driver.backends.distributed.process_group import process_group_for
 
         with process_group_for(settings, checkpoint, self._fail) as group:
-            yield build_engine(settings, checkpoint, drafter, *parts, group)
+            placer = language.placer.result() if language.placer else None
+            yield build_engine(settings, checkpoint, drafter, *parts, group, placer)
 
     def _run(self) -> None:
         settings = self.settings

@@ -14,6 +14,8 @@ from mlx_driver.backends.model.vision import images
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.protocol.limits import LIMITS
 
+images.configure_pillow()
+
 RED, BLUE, WHITE, BLACK = (255, 0, 0), (0, 0, 255), (255, 255, 255), (0, 0, 0)
 
 

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from PIL import Image
@@ -23,9 +24,9 @@ def model(tmp_path_factory):
     return tiny_vision.build("idefics3", tmp_path_factory.mktemp("idefics3"))
 
 
-@pytest.fixture
-def host(driver, model):
-    return driver(model)
+@pytest.fixture(params=[(), ("--stock-ops",)], ids=["fastest", "portable"])
+def host(driver, model, request):
+    return driver(model, *request.param)
 
 
 def expected(model, messages, images):
@@ -121,31 +122,30 @@ def test_bad_images_are_named_and_the_next_request_works(host, tmp_path):
     assert "images[0] is missing" in host.chat(ONE).error
     many = [showing(*[None] * 65)], {"images": [good] * 65}
     assert host.chat(*many).code == "limit_exceeded"
-    assert host.chat([showing(*[None] * 64)], {"images": [good] * 64}).code == "context_overflow"
+    full = host.chat([showing(*[None] * 64)], {"images": [good] * 64})
+    assert (full.code, full.prompt_tokens > full.context_length) == ("context_overflow", True)
     for size in ((1, 1), (3, 3), (700, 1)):
         assert host.chat(ONE, {"images": [picture(tmp_path, 17, size)]}).finish_reason == "length"
 
 
 def test_a_follow_up_skips_decoding_the_processor_and_the_tower(model, tmp_path):
-    """With no room for the tower's inputs, they are made again for the tiles that need them."""
+    """With room for one tile's inputs only, the others are made again when they are needed."""
     counting = prelude("""
-from mlx_driver.backends.model import mlx_vlm
-from mlx_driver.backends.model.vision import pictures
-from mlx_driver.backends.model.vision import images
+from mlx_driver.backends.model.vision import images, memo, processor, tower
 def count(owner, name, word):
     inner = getattr(owner, name)
     setattr(owner, name, lambda *a: (print(word, file=sys.stderr, flush=True), inner(*a))[1])
 count(images, "decode", "decoded")
-count(pictures.Processor, "__call__", "processed")
-count(mlx_vlm.VisionBackend, "_embed", "embedded")
-pictures.INPUT_BYTES = mlx_vlm.EMBEDDING_BYTES = 0
+count(processor.Processor, "__call__", "processed")
+count(tower.Tower, "_embed", "embedded")
+memo.MOST_BYTES = 0
 """)
     fields = {"images": [picture(tmp_path, 18)]}
     with Host(model, launch=counting) as host:
         first = host.chat(ONE, fields)
         assert first.text == expected(model, ONE, fields["images"])
         cold = host.stderr
-        assert (cold.count("decoded"), cold.count("embedded")) == (1, 5)
+        assert (cold.count("decoded"), cold.count("embedded")) == (3, 5)
         second = host.chat([*ONE, assistant(first.text), user("Sure?")], fields)
         assert (host.stderr, second.cached_tokens >= first.prompt_tokens) == (cold, True)
 
@@ -163,7 +163,40 @@ def test_a_cancel_between_tiles_keeps_the_work_done(host, model, tmp_path):
     assert answer.text == expected(model, messages, images)
 
 
-def test_text_only_needs_no_extra_and_refuses_images(host, model, tmp_path):
+def test_waiting_requests_hold_no_pixels(model, tmp_path):
+    """Decoded, these pictures take 230 MiB. The memos get an eighth of the budget."""
+    paths = []
+    for index in range(100):
+        Image.new("RGB", (768, 768), (index, 0, 0)).save(path := tmp_path / f"{index}.png")
+        paths.append(str(path))
+    gate = tmp_path / "closed"
+    gated = prelude(f"""
+import os
+from mlx_driver.backends.engine.scheduler import Scheduler
+first = Scheduler.next_in_line
+Scheduler.next_in_line = lambda self: None if os.path.exists({str(gate)!r}) else first(self)
+""")
+    with Host(model, "--memory", "4M", launch=gated) as host:
+        host.chat(ONE, {"images": [picture(tmp_path, 1, (768, 768))]})
+        before = host.stats()["memory"]["process"]
+        gate.touch()
+        requests = [host.send(**chat(ONE, {"images": [path]})) for path in paths]
+        while (stats := host.stats())["queue"]["waiting"] < len(paths):
+            time.sleep(0.1)
+        assert stats["memory"]["process"] - before < 80 << 20
+
+        Image.new("RGB", (8, 8)).save(paths[1])
+        for request in requests[3:]:
+            host.cancel(request)
+        gate.unlink()
+        answers = [host.answer(request) for request in requests[:3]]
+    assert (answers[1].code, "changed" in answers[1].error) == ("io_error", True)
+    for index in (0, 2):
+        assert answers[index].text == expected(model, ONE, [paths[index]])
+
+
+def test_text_only_needs_no_extra_and_refuses_images(driver, model, tmp_path):
+    host = driver(model)
     assert host.plain("capabilities")["model_kind"] == "vlm"
     with Host(model, "--text-only", launch=NO_EXTRA) as text:
         assert text.plain("capabilities")["model_kind"] == "lm"

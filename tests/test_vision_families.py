@@ -1,4 +1,4 @@
-"""Every architecture that the engine takes images for gives stock mlx-vlm's answer."""
+"""Every listed architecture gives stock mlx-vlm's answer."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from tests.host import Host, assistant, chat, user
 from tests.tiny_vision import picture, showing
 
 COUNT = 10
+PORTABLE = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_bidirectional")
 
 
 def ask(messages, images, **options):
@@ -23,8 +24,8 @@ def assert_stock(answer, model, messages, images):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        *((kind, ()) for kind in _FAMILIES),
-        *((kind, ("--stock-ops",)) for kind in ("idefics3", "qwen3_vl", "gemma3")),
+        *((kind, ()) for kind in (*_FAMILIES, "gemma4_bidirectional")),
+        *((kind, ("--stock-ops",)) for kind in PORTABLE),
     ],
 )
 def test_batched_and_warm_replies_equal_stock(tmp_path, kind, flags):
@@ -91,30 +92,15 @@ def test_an_image_longer_than_a_chunk_equals_stock_beside_a_stream(tmp_path, kin
     assert_stock(answer, model, messages, images)
 
 
-def test_an_architecture_that_cannot_join_the_batch_answers_alone(tmp_path):
+def test_gemma4_resumes_before_an_image_whose_mask_reaches_past_the_window(tmp_path):
     model = tiny_vision.build("gemma4_bidirectional", tmp_path / "model")
     messages, images = [showing("Look", None, "What is it?")], [picture(tmp_path, 1)]
-    asked = [(messages, images), ([user("Words")], []), (messages, [picture(tmp_path, 2)])]
-    with Host(model) as host:
-        for answer, each in zip(host.together([ask(*x) for x in asked]), asked, strict=True):
-            assert_stock(answer, model, *each)
-
-        pattern = {"type": "regex", "pattern": "It is [0-9]{3} or [a-c]{2}"}
-        text = host.chat(messages, {"images": images}, response_format=pattern, max_tokens=40).text
-        assert (text[:6], text[6:9].isdigit(), text[9:13], len(text)) == (
-            "It is ",
-            True,
-            " or ",
-            15,
-        )
-
-        spelled = host.chat([showing(None, "<image_soft_token>")], {"images": images})
-        assert spelled.finish_reason == "length"
-        assert host.chat(messages, {"images": images}, n=2).code == "unsupported"
-
-        running, queued = (host.send(**ask(messages, images, max_tokens=3000)) for _ in range(2))
-        host.until(running, "text")
-        for request in (queued, running):
-            host.cancel(request)
-            assert host.answer(request).finish_reason == "cancelled"
-        assert_stock(host.ask(**ask(messages, images)), model, messages, images)
+    cache = {"cache_path": str(tmp_path / "cache"), "images": images}
+    ids = tiny_vision.stock(model, messages, images, 1)[0]
+    first = ids.index(tiny_vision.START)
+    with Host(model, "--cache-memory", "0") as host:
+        assert host.ask("cache_prefill", messages=messages, **cache).result
+        fields = cache | {"cache_trim_tokens": first + 15}
+        answer = host.chat(messages, fields, logprobs=0, max_tokens=COUNT)
+    assert answer.cached_tokens <= first
+    assert_stock(answer, model, messages, images)

@@ -16,6 +16,7 @@ from PIL import Image
 
 from tests import tiny_models
 from tests.host import user
+from tests.unpatched import unpatched
 
 MARKS = {
     "idefics": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
@@ -118,6 +119,12 @@ def _gemma(kind):
     tower |= {"default_output_length": 20, "position_embedding_size": 128}
     files["processor_config"] = {"image_processor": pooling | {"max_soft_tokens": 20}}
     config = {"model_type": "gemma4", "text_config": text, "vision_config": tower}
+    if kind == "gemma4_unified":
+        del text["use_bidirectional_attention"]
+        text |= {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": 0}
+        text |= {"num_kv_shared_layers": 0}
+        tower = {"mm_embed_dim": 32, "output_proj_dims": 32}  # Its processor's sizes are fixed.
+        config |= {"model_type": kind, "vision_config": tower}
     return "gemma", "<image_soft_token>", config | {"audio_config": None}, files
 
 
@@ -149,16 +156,17 @@ def _save(folder, config, files):
     module, _ = vlm.get_model_and_args(config)
     config = json.loads(json.dumps({"text_config": {}, "vision_config": {}} | config))
     settings = module.ModelConfig.from_dict(config)
-    settings = vlm.update_module_configs(settings, module, config, ["text", "vision"])
+    settings = vlm.update_module_configs(settings, module, config, ["text", "vision", "perceiver"])
     mx.random.seed(0)  # Vectors keep their initial values.
     rng, weights = np.random.default_rng(0), {}
     for name, initial in sorted(tree_flatten(module.Model(settings).parameters())):
         if initial.ndim < 2:
-            weights[name] = mx.full(initial.shape, -4.0) if "A_log" in name else initial
+            fixed = -4.0 if "A_log" in name else 1.0 if name.endswith("_gate") else None
+            weights[name] = mx.full(initial.shape, fixed) if fixed else initial
             continue
         w = rng.standard_normal(initial.shape, dtype=np.float32)
         if "embed_tokens" not in name or "gemma" in config["model_type"]:
-            w *= tiny_models.GAIN.get(name.split(".")[-2], 1.0) / w[0].size ** 0.5
+            w *= tiny_models.GAIN.get(f".{name}".split(".")[-2], 1.0) / w[0].size ** 0.5
         if name.endswith(("lm_head.weight", "embed_tokens.weight")):
             # Only printable tokens can win, whichever of the two is the head.
             quiet = np.ones(len(w), bool)
@@ -169,8 +177,9 @@ def _save(folder, config, files):
     return folder
 
 
-def build(kind, folder):
-    recipe = next(recipe for name, recipe in _RECIPES.items() if kind.startswith(name))
+def build(kind, folder, recipe=None):
+    """A recipe gives the image's marks and placeholder, the config, and the other JSON files."""
+    recipe = recipe or next(recipe for name, recipe in _RECIPES.items() if kind.startswith(name))
     marks, placeholder, config, files = recipe(kind)
     shared = {"model_type": kind, "image_token_id": SOFT, "image_token_index": SOFT}
     config = IDS | {"text_config": TEXT, "vocab_size": VIDEO + 1} | shared | config
@@ -181,7 +190,7 @@ def build(kind, folder):
     }
     _save(folder, config, files)
     tokenizer = tiny_models._tokenizer(vision=False)
-    tokenizer.add_special_tokens(MARKS[marks])
+    tokenizer.add_special_tokens(MARKS[marks] if isinstance(marks, str) else marks)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(
         tiny_models.TEMPLATE.replace("<image>", placeholder)
@@ -229,17 +238,21 @@ def _stock(model):
     return network, processor
 
 
+@unpatched
 def stock(model, messages, images, count):
     """Stock mlx-vlm's prompt ids, greedy tokens and their log-probabilities."""
     network, processor = _stock(model)
-    text = processor.tokenizer.apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=True
-    )
-    inputs = vlm.prepare_inputs(processor, images=list(images), prompts=text)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    image_id = getattr(network.config, "image_token_index", None)
+    inputs = vlm.prepare_inputs(processor, list(images), prompts=text, image_token_index=image_id)
     ids, pixels, mask = (
         inputs.pop(x, None) for x in ("input_ids", "pixel_values", "attention_mask")
     )
+    for name in ("_position_ids", "_rope_deltas"):  # Stock would use those of the prompt before.
+        if hasattr(network.language_model, name):
+            setattr(network.language_model, name, None)
     steps = generate_step(ids, network, pixels, mask, max_tokens=count, temperature=0, **inputs)
-    reply = takewhile(lambda step: not processor.tokenizer.stopping_criteria(step[0]), steps)
+    reply = takewhile(lambda step: not tokenizer.stopping_criteria(step[0]), steps)
     tokens, logprobs = zip(*((token, each[token].item()) for token, each in reply), strict=True)
     return ids[0].tolist(), list(tokens), list(logprobs)

@@ -1,6 +1,7 @@
 """Divides the memory that the weights leave between running requests, a pass and the cache."""
 
 import time
+from collections.abc import Callable
 
 from mlx_driver.backends.device.layout import BLOCK
 from mlx_driver.backends.device.memory import Memory
@@ -22,7 +23,8 @@ class Budget:
     def __init__(
         self, runner: Runner, tree: PrefixTree, memory: Memory, free: int, cache_limit: int | None
     ) -> None:
-        self.free = free
+        self._free = free
+        self.others: Callable[[], int] = int  # The bytes that others take of it, such as images.
         self.outside = 0  # The recurrent state of running requests, which is not in the pool.
         self._pool, self._footprint, self._ops = runner.pool, runner.footprint, runner.ops
         self._tree = tree
@@ -33,6 +35,10 @@ class Budget:
         self._workspace = min(roomy, free // WORKSPACE_SHARE)
         self._busiest = 0  # The most that running requests have held.
         self._shortages, self._last_shortage = 0, 0.0
+
+    @property
+    def free(self) -> int:
+        return self._free - self.others()
 
     @property
     def cache_limit(self) -> int:

@@ -73,6 +73,9 @@ class Reuse:
             state = max(state, self._find(task, keys), key=lambda each: each.length)
             if state.length < shared and leader[0] in running and leader[0].ready:
                 break  # The cache had no room for it.
+        media = task.job.media
+        while media and (earlier := media.resume_point(state.length)) < state.length:
+            state = self._find(task, keys[:earlier])
         task.start(self._mark(task, keys, state, running))
         if fresh and task.job.priority is Priority.NORMAL:
             self.hits += task.cached_tokens > 0
@@ -159,9 +162,10 @@ class Reuse:
         if state.recurrent:
             wanted = state.length in marks and (self.tree.enabled or self.disk or task.job.export)
             resumes = {state.length: state.recurrent.snapshot()} if wanted else {}
-        self.tree.store(keys, state, resumes)
-        if self.disk:
-            self.disk.store(self._pinned(keys, state, resumes))
+        if not (task.job.media and task.job.media.sealed):
+            self.tree.store(keys, state, resumes)
+            if self.disk:
+                self.disk.store(self._pinned(keys, state, resumes))
         sequence.published = len(keys)
         if task.job.export:
             task.snapshots |= resumes

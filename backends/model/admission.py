@@ -57,7 +57,7 @@ def admit_drafter(settings: Settings, checkpoint: Checkpoint, file_bytes: int) -
 def _check_vision(checkpoint: Checkpoint, settings: Settings) -> None:
     from mlx_vlm.utils import get_model_type
 
-    from mlx_driver.backends.model.vision.pictures import Processor
+    from mlx_driver.backends.model.vision.processor import Processor
 
     kind = str(get_model_type(checkpoint.config))
     if "." in kind or not find_spec(f"mlx_vlm.models.{kind}"):

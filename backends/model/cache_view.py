@@ -30,6 +30,7 @@ class _Causal(str):
 
 class CacheView:
     __slots__ = (
+        "__dict__",  # PaddleOCR leaves a note on its cache.
         "_access",
         "_handles",
         "_layer",

@@ -108,7 +108,8 @@ class Forward:
             storage.access([each.rows[index] for each in segments], padding, compiles)
             for index, storage in enumerate(storages)
         ]
-        handles = self.mode.handles and not (image and segments[0].media.bidirectional)  # type: ignore[union-attr]
+        media = segments[0].media if image and len(ids) > 1 else None
+        handles = self.mode.handles and not (media and media.bidirectional)
 
         template = self.recurrent_template
         replays = self.mode.handles and recurrent.can_batch(template) and draws is None

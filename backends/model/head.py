@@ -28,6 +28,8 @@ class Head:
 
         def picking(layer: nn.Module, x: mx.array) -> Any:
             wanted, self.wanted = self.wanted, None
+            if wanted and x.shape[0] == 1:  # An encoder-decoder model has fewer than it was given.
+                wanted = [min(at, x.shape[1] - 1) for at in wanted]
             return project(layer, x if wanted is None else self._ops.pick(x, wanted))
 
         # Module.__setattr__ would take the class for a parameter.

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map, tree_reduce
 from mlx_vlm import __version__
 from mlx_vlm import utils as vlm
 from mlx_vlm.models.cache import make_prompt_cache
@@ -16,13 +15,13 @@ from numpy.typing import NDArray
 from mlx_driver.backends.device.libraries import with_globals
 from mlx_driver.backends.model.base import Segment
 from mlx_driver.backends.model.loading import check_model, finish_loading
-from mlx_driver.backends.model.vision.media import Images, Inputs, Piece
-from mlx_driver.backends.model.vision.memo import Memo
+from mlx_driver.backends.model.probe import agree
+from mlx_driver.backends.model.vision.media import Images, Sealed
+from mlx_driver.backends.model.vision.memo import Memos
+from mlx_driver.backends.model.vision.tower import POSITIONS, Tower
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.model_files import failing_as, without_boms
 from mlx_driver.utils.settings import Settings
-
-EMBEDDING_BYTES = 128 << 20
 
 
 def load_vision_model(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
@@ -36,21 +35,35 @@ def load_vision_model(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
     return model
 
 
-def on_device(inputs: Inputs) -> dict[str, Any]:
-    return dict(tree_map(lambda x: mx.array(x) if isinstance(x, np.ndarray) else x, inputs))
+class _BothWays:
+    """A layer's cache, whose masks let the image tokens of this pass attend to each other."""
+
+    def __init__(self, cache: Any, is_image: mx.array) -> None:
+        self._cache, self._is_image = cache, is_image
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def make_mask(self, length: int, return_array: bool = False, **options: Any) -> Any:
+        mask = self._cache.make_mask(length, return_array=True, **options)
+        keys = mx.pad(self._is_image, (mask.shape[-1] - length, 0))
+        return mask | (self._is_image[:, None] & keys)
 
 
 class VisionBackend:
     name = f"mlx-vlm {__version__}"
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, memos: Memos, is_listed: bool) -> None:
         self.model = model
+        self.tower = Tower(model, memos)
         self._language = language = model.language_model
-        # Left to themselves, these keep one request's positions on the model, for all requests.
-        self.takes_positions = hasattr(language, "_rope_deltas")
         self._is_told_of_images = hasattr(language, "bidirectional_image_token_id")
-        self._embedded: Memo[dict[str, Any]] = Memo(EMBEDDING_BYTES)
         self._layouts: WeakKeyDictionary[Images, NDArray[np.int32]] = WeakKeyDictionary()
+        # Left to themselves, some keep one request's positions on the model, for all requests.
+        self._resting = {name: None for name in POSITIONS if hasattr(language, name)}
+        self.takes_positions = "_rope_deltas" in self._resting
+        if self.takes_positions and not is_listed:
+            self._check_positions()
 
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._language))
@@ -58,8 +71,14 @@ class VisionBackend:
     def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
         media, start = segments[0].media, segments[0].start
+        if isinstance(media, Sealed):
+            return {"sealed": (media, start)}
         if isinstance(media, Images) and (found := media.piece_at(start)):
-            inputs = self._embeddings(found[1], start - found[0], shape[1])
+            inputs = self.tower.part(found[1], start - found[0], shape[1])
+            if media.needs_mask and shape[1] > 1:
+                inputs["both_ways"] = (
+                    mx.array(segments[0].tokens) == self.model.config.image_token_id
+                )
         if self._is_told_of_images:
             inputs["has_image_tokens"] = bool(inputs)
         if self.takes_positions:
@@ -69,32 +88,31 @@ class VisionBackend:
         return inputs
 
     def __call__(self, tokens: mx.array, cache: list[Any], inputs: dict[str, Any]) -> mx.array:
-        logits: mx.array = self._language(tokens, cache=cache, **inputs).logits
+        if "sealed" in inputs:
+            media, start = inputs["sealed"]
+            return self.tower.run_sealed(media, start, tokens, cache)
+        if (is_image := inputs.pop("both_ways", None)) is not None:
+            cache = [_BothWays(each, is_image) for each in cache]
+        try:
+            logits: mx.array = self._language(tokens, cache=cache, **inputs).logits
+        finally:
+            for name, value in self._resting.items():
+                setattr(self._language, name, value)
         return logits
 
-    def _embeddings(self, piece: Piece, start: int, count: int) -> dict[str, Any]:
-        """The language model's arguments for `count` of a piece's tokens."""
-        if (whole := self._embedded.get(piece.digest)) is None:
-            whole = self._embed(piece)
-            size = tree_reduce(lambda total, x: total + x.nbytes, whole, 0)
-            self._embedded.put(piece.digest, whole, size)
-        layers = "deepstack_visual_embeds"  # A row for each image token, rather than each token.
-        part = {name: x[:, start : start + count] for name, x in whole.items() if name != layers}
-        if layers in whole:
-            seen = np.cumsum([0, *whole["visual_pos_masks"][0].tolist()]).tolist()
-            part[layers] = [x[seen[start] : seen[start + count]] for x in whole[layers]]
-        return part
-
-    def _embed(self, piece: Piece) -> dict[str, Any]:
-        ids = mx.array([piece.ids])
-        made = self.model.get_input_embeddings(ids, **on_device(piece.inputs())).to_dict()
-        whole = {
-            name: tree_map(mx.array, value)
-            for name, value in made.items()
-            if value is not None and name not in ("position_ids", "rope_deltas")
-        }
-        mx.eval(whole)
-        return whole
+    def _check_positions(self) -> None:
+        """A model that wants them in another form is left to count from its caches, as for text."""
+        tokens = mx.array([[11, 40, 73, 97]])
+        expected = self._language(tokens, cache=self.make_cache()).logits
+        shift = self._language._rope_deltas
+        positions = {"position_ids": mx.broadcast_to(mx.arange(4), (3, 1, 4))}
+        try:
+            found = self(tokens, self.make_cache(), positions)
+            self.takes_positions = agree(*([x[0].astype(mx.float32)] for x in (found, expected)))
+        except Exception:  # A model may object in any way.
+            self.takes_positions = False
+        if not self.takes_positions:
+            self._language._rope_deltas = self._resting["_rope_deltas"] = shift
 
     def _positions(self, segment: Segment) -> NDArray[np.int32]:
         """[time, height, width] of each token. Text counts on from the image before it."""
@@ -111,8 +129,9 @@ class VisionBackend:
         """The positions up to the first token after the last image. The tower is not needed."""
         parts, done, following = [], 0, 0
         for start, piece in media.pieces.items():
-            assert piece.grid is not None
-            own, _ = self._language.get_rope_index(mx.array([piece.ids]), mx.array(piece.grid))
+            own: Any = np.tile(np.arange(len(piece.ids)), (3, 1, 1))
+            if piece.grid is not None:
+                own, _ = self._language.get_rope_index(mx.array([piece.ids]), mx.array(piece.grid))
             parts.append(np.tile(np.arange(following, following + start - done), (3, 1)))
             parts.append(np.array(own)[:, 0] + following + start - done)
             done, following = start + len(piece.ids), parts[-1].max() + 1

@@ -72,6 +72,13 @@ def for_attention() -> None:
     apply([Patch(mx.fast, "scaled_dot_product_attention", routed, parameters)])
 
 
+def for_images() -> None:
+    """Before the first image is decoded."""
+    from mlx_driver.backends.model.vision.images import configure_pillow
+
+    configure_pillow()
+
+
 def for_encoder_imports() -> None:
     """An encoder needs only its model's files, and these packages' own code takes a second."""
     for name in ("mlx_vlm", "mlx_vlm.models.gemma3"):

@@ -71,6 +71,12 @@ def _centred(logits: list[Any]) -> NDArray[np.float32]:
     return centred
 
 
+def agree(found: list[Any], expected: list[Any]) -> bool:
+    """Rounding at 16 bits stays well under this bound; a wrong position or mask does not."""
+    rows = _centred(expected)
+    return bool(np.std(_centred(found) - rows) <= 0.05 * np.std(rows))
+
+
 class Probe:
     def __init__(self, backend: Backend, ops: Ops) -> None:
         self.verdicts: dict[str, bool] = {}  # By the names that `stats` gives the shortcuts.
@@ -155,9 +161,7 @@ class Probe:
     def _failure(self, forward: Forward, trial: Trial) -> str | None:
         try:
             logits, positions = trial(forward, forward.new_pool())
-            expected = self._expected[positions]
-            # Rounding at 16 bits stays well under this; a wrong position or mask does not.
-            if not np.std(_centred(logits) - expected) <= 0.05 * np.std(expected):
+            if not agree(logits, [self._expected[positions]]):
                 return "the logits differ"
         except Exception as error:  # A model may object to a shortcut in any way.
             return f"{type(error).__name__}: {error}"

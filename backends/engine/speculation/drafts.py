@@ -84,6 +84,8 @@ class Drafts:
         sequence = row.sequence
         if not (task.speculates and task.generation.speculate and row.chooses):
             return False
+        if task.job.media and task.job.media.sealed:
+            return False
         if not self._rolls_back_freely:
             # Tokens that a rollback undid go through once undisturbed, or they could pile up.
             if row.reads_prompt or (row.stop - row.start > 1 and sequence.replays):

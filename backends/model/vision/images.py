@@ -1,16 +1,20 @@
 """From an entry of a request's `images` to the RGB pixels that a person would see."""
 
 import base64
+import functools
+import hashlib
 import io
 import os
 import re
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
+from mlx_driver.utils.cancellation import stop_if_cancelled
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.files import open_regular, reason
 from mlx_driver.utils.protocol.limits import LIMITS, enforce
@@ -20,9 +24,41 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF")
 _DATA_URL = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]{0,31}://", re.IGNORECASE)
 
-register_heif_opener()
-Image.MAX_IMAGE_PIXELS = LIMITS.image_pixels
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+@functools.cache
+def configure_pillow() -> None:
+    """This changes Pillow for the whole process, so only the driver's own process calls it."""
+    register_heif_opener()
+    Image.MAX_IMAGE_PIXELS = LIMITS.image_pixels
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a waiting request holds of an image. The pixels can be read again from it."""
+
+    entry: str
+    max_size: int
+    subject: str
+    key: bytes  # Of the file's content and the size, which is all that the pixels depend on.
+
+    @classmethod
+    def open(cls, index: int, entry: str, max_size: int) -> tuple["Source", bytes]:
+        stop_if_cancelled()
+        data = read(entry, subject := describe(index, entry))
+        return cls(entry, max_size, subject, _key(data, max_size)), data
+
+    def pixels(self, data: bytes | None = None) -> Image.Image:
+        if data is None:
+            data = read(self.entry, self.subject)
+            if _key(data, self.max_size) != self.key:
+                message = f"{self.subject}: the file changed while the request was waiting"
+                raise DriverError(message, "io_error")
+        return decode(data, self.max_size, self.subject)
+
+
+def _key(data: bytes, max_size: int) -> bytes:
+    return hashlib.sha256(data).digest() + b"%d" % max_size
 
 
 def describe(index: int, source: str) -> str:

@@ -8,17 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mlx_driver.backends.model.vision.families import Family
+
 Inputs = dict[str, Any]  # What a processor makes of images, with numpy's arrays.
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """What the vision tower takes in one go: an image, or one of its tiles."""
+    """What the vision tower takes in one go: a tile, an image, or all of a prompt's images."""
 
     ids: list[int]
     digest: bytes  # Of the ids and the inputs, which is all that the embeddings depend on.
     grid: NDArray[Any] | None  # Of its patches, where rotary positions follow that.
     inputs: Callable[[], Inputs]
+    offset: int = 0  # Where it begins, if its inputs have `input_ids` of a whole prompt.
+
+    def stamp(self, keys: NDArray[np.int64]) -> None:
+        keys[:] = np.resize(np.frombuffer(self.digest, "<i8") | np.int64(-1 << 63), len(keys))
 
 
 class Images:
@@ -28,19 +34,17 @@ class Images:
     positions saw the whole piece when they were computed, and the rest see them and each other.
     """
 
-    def __init__(
-        self, pieces: dict[int, Piece], bidirectional: bool, whole: Callable[[], Inputs]
-    ) -> None:
-        self.pieces = pieces  # By first position, ascending. Without any, the request runs alone.
-        self.bidirectional = bidirectional
-        self.whole = whole  # The inputs for all the images at once.
+    sealed = False
+
+    def __init__(self, pieces: dict[int, Piece], family: Family) -> None:
+        self.pieces = pieces  # By first position, ascending.
+        self.bidirectional, self.needs_mask = family.bidirectional, family.needs_mask
         self._starts = list(pieces)
         self._stops = [start + len(piece.ids) for start, piece in pieces.items()]
 
     def stamp(self, keys: NDArray[np.int64]) -> None:
         for start, piece in self.pieces.items():
-            own = keys[start : start + len(piece.ids)]
-            own[:] = np.resize(np.frombuffer(piece.digest, "<i8") | np.int64(-1 << 63), len(own))
+            piece.stamp(keys[start : start + len(piece.ids)])
 
     def piece_at(self, position: int) -> tuple[int, Piece] | None:
         """The piece that holds `position`, after its first position."""
@@ -57,5 +61,34 @@ class Images:
             return min(stop, self._starts[index])
         return self._stops[index] if self.bidirectional else min(stop, self._stops[index])
 
+    def resume_point(self, position: int) -> int:
+        # Such a mask reaches past a sliding window, to keys that a resumed pass would not have.
+        inside = self.piece_at(position) if self.needs_mask else None
+        return inside[0] if inside else position
+
     def runs_alone(self, start: int, tokens: Sized) -> bool:
         return self.piece_at(start) is not None
+
+
+class Sealed:
+    """A prompt that runs just as in mlx-vlm: all in one pass, and then a token at a time.
+
+    That is right for any architecture, whatever it does with an image and wherever it keeps it.
+    """
+
+    sealed = bidirectional = True
+
+    def __init__(self, piece: Piece) -> None:
+        self.piece = piece
+
+    def stamp(self, keys: NDArray[np.int64]) -> None:
+        self.piece.stamp(keys[: len(self.piece.ids)])
+
+    def chunk_end(self, start: int, stop: int) -> int:
+        return start + 1 if start else len(self.piece.ids)
+
+    def resume_point(self, position: int) -> int:
+        return 0
+
+    def runs_alone(self, start: int, tokens: Sized) -> bool:
+        return True

@@ -1,20 +1,37 @@
 """Puts a request's images in the places that its prompt keeps for them."""
 
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from itertools import takewhile
 
+from mlx_driver.backends.model.media import Media
 from mlx_driver.backends.model.vision import images
-from mlx_driver.backends.model.vision.families import family_of
-from mlx_driver.backends.model.vision.media import Images, Piece
-from mlx_driver.backends.model.vision.pictures import Picture, Pictures, Processor
-from mlx_driver.utils.cancellation import stop_if_cancelled
+from mlx_driver.backends.model.vision.families import Family, family_of
+from mlx_driver.backends.model.vision.images import Source
+from mlx_driver.backends.model.vision.media import Images, Inputs, Piece
+from mlx_driver.backends.model.vision.memo import Memos
+from mlx_driver.backends.model.vision.pictures import Picture, Pictures
+from mlx_driver.backends.model.vision.processor import Processor
+from mlx_driver.backends.model.vision.trial import Encoded, Sample, Trial, Way, sample_image
+from mlx_driver.backends.model.vision.whole import Whole, WholePrompts
+from mlx_driver.utils import log
+from mlx_driver.utils.cancellation import cancellable
 from mlx_driver.utils.chat.escape import ESCAPE
 from mlx_driver.utils.chat.prompter import Prompter
-from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.errors import ContextOverflow, DriverError
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.protocol.limits import enforce
-from mlx_driver.utils.protocol.requests import Chat, ImagePart, Message, PromptRequest, TextPart
+from mlx_driver.utils.protocol.requests import (
+    CachePrefill,
+    Chat,
+    ImagePart,
+    Message,
+    PromptRequest,
+    TextPart,
+)
 
 
 def _agreeing(a: list[int], b: list[int]) -> int:
@@ -53,16 +70,22 @@ class Placer:
     """Safe to share between threads."""
 
     def __init__(self, checkpoint: Checkpoint, prompter: Prompter, trust_remote_code: bool) -> None:
+        self.memos = Memos()
+        self.trial: Future[Trial] = Future()  # Set once the weights have been loaded.
         self._prompter = prompter
+        self._rows = checkpoint.embedding_rows
         self._processor = Processor(checkpoint, trust_remote_code)
         self._ids = _placeholder(prompter, self._processor.image_id)
         self._text = self._spell(self._ids)
         # An escape within a spelled placeholder breaks the match by itself.
         self._pattern = re.compile(f"{re.escape(self._text)}(?!{ESCAPE})" if self._ids else "(?!)")
-        self._family = family_of(checkpoint.config)
-        self._pictures = self._family and Pictures(
-            self._processor, self._family, prompter, self._text
-        )
+        listed = family_of(checkpoint.config)
+        self._family = listed or Family()
+        self._way = Way.SEPARATE if listed and self._ids else None
+        self._expands = True  # Whether the model makes more embeddings than there are ids.
+        self._trying = threading.Lock()
+        self._pictures = Pictures(self._processor, self._family, prompter, self._text, self.memos)
+        self._wholes = WholePrompts(self._processor, self.memos)
 
     def check_count(self, prompt: str, sources: list[str]) -> None:
         if self._ids:
@@ -70,59 +93,106 @@ class Placer:
 
     def encode(
         self, prompt: str | list[int], request: PromptRequest, limit: int | None
-    ) -> tuple[list[int], Images]:
+    ) -> tuple[list[int], Media]:
         """The prompt's ids, with each placeholder grown into its image's tokens."""
-        sources = request.images
-        enforce("images", len(sources), "images")
+        entries, size = request.images, request.max_image_size
+        enforce("images", len(entries), "images")
         if isinstance(prompt, str):
-            self.check_count(prompt, sources)
-        if not (self._family and self._pictures and self._ids):
-            return self._encode_whole(prompt, request, limit)
+            self.check_count(prompt, entries)
+        way = self._chosen_way()
+        if way is Way.SEPARATE:
+            return self._separate(prompt, entries, size, limit)
+        if isinstance(prompt, list):
+            raise DriverError("prompt: this model takes images with text only", "unsupported")
+        several = max(request.options.n, request.options.num_beams) > 1
+        if way is Way.SEALED and (several or isinstance(request, CachePrefill)):
+            message = "this architecture has no cache_prefill, n or num_beams with images"
+            raise DriverError(f"images: {message}", "unsupported")
+        encode = self._wholes.joint if way is Way.JOINT else self._wholes.sealed
+        return encode(self._whole(prompt, entries, size, limit), self._length())
+
+    def _length(self) -> Callable[[Inputs], int] | None:
+        return self.trial.result().length if self._expands else None
+
+    def _separate(
+        self, prompt: str | list[int], entries: list[str], size: int, limit: int | None
+    ) -> tuple[list[int], Images]:
         pictures: list[Picture] = []
         total = 0
-        for index, source in enumerate(sources):
-            stop_if_cancelled()
-            subject = images.describe(index, source)
-            pictures.append(self._pictures.get(source, request.max_image_size, subject))
+        for index, entry in enumerate(entries):
+            pictures.append(self._pictures.get(*Source.open(index, entry, size)))
             total += sum(len(piece.ids) for piece in pictures[-1].pieces)
             if limit is not None and total > limit:
-                raise DriverError(
-                    f"context length exceeded: the images up to {subject} have {total} tokens,"
-                    f" and the context holds {limit}",
-                    "context_overflow",
-                )
+                raise ContextOverflow(total, limit, exact=False)
         if isinstance(prompt, str):
             # The text around an image can merge with the prompt's, so they are tokenized together.
             framed = (self._spell(p.before) + self._text + self._spell(p.after) for p in pictures)
             text = self._pattern.sub(lambda _: next(framed), prompt)
-            ids, pieces = self._grow(self._prompter.encode(text, limit), pictures, sources)
+            ids, pieces = self._grow(self._prompter.encode(text, limit), pictures, entries)
         else:
-            ids, pieces = self._grow(prompt, pictures, sources, frame=True)
-        whole = partial(self._pictures.together, pictures)
-        return ids, Images(pieces, self._family.bidirectional, whole)
+            ids, pieces = self._grow(prompt, pictures, entries, frame=True)
+        return ids, Images(pieces, self._family)
 
-    def _encode_whole(
-        self, prompt: str | list[int], request: PromptRequest, limit: int | None
-    ) -> tuple[list[int], Images]:
-        """For an architecture that runs alone. Its processor gets the prompt with the escapes
-        left in, so it cannot find a control token in anyone's text."""
-        if isinstance(prompt, list):
-            raise DriverError(
-                "prompt: this architecture takes images with text only", "unsupported"
-            )
-        plain, decoded = self._prompter.encode(prompt, limit), []
-        for index, source in enumerate(request.images):
-            stop_if_cancelled()
-            subject = images.describe(index, source)
-            data = images.read(source, subject)
-            decoded.append(images.decode(data, request.max_image_size, subject))
+    def _whole(self, prompt: str, entries: list[str], size: int, limit: int | None) -> Whole:
+        plain, sources, pixels = self._prompter.encode(prompt, limit), [], []
+        if spare := [token for token in plain if token >= self._rows and token not in self._ids]:
+            raise DriverError(f"prompt: the model has no embedding for its token {spare[0]}")
+        for index, entry in enumerate(entries):
+            source, data = Source.open(index, entry, size)
+            sources.append(source)
+            pixels.append(source.pixels(data))
         opened = self._prompter.vocabulary.bos_id in plain[:1] and prompt.startswith(
             self._spell(plain[:1])
         )
         special = self._processor.adds_special_tokens and not opened
-        # Made again when its turn comes: a queue of these would be far larger than its images.
-        whole = partial(self._processor, prompt, decoded, "images", special)
-        return whole()["input_ids"][0].tolist(), Images({}, False, whole)
+        remake = partial(self._wholes.process, prompt, special, sources)
+        inputs = remake(pixels)
+        return Whole(inputs, self._span(inputs["input_ids"][0].tolist(), plain), remake)
+
+    def _span(self, ids: list[int], plain: list[int]) -> range:
+        """The processor's ids, less the text that they share with the prompt at either end."""
+        first = _find(plain, self._ids, 0) if self._ids else len(plain)
+        if first == len(plain):
+            return range(len(ids))
+        start = _agreeing(ids, plain[:first])
+        tail = plain[::-1][: _find(plain[::-1], self._ids[::-1], 0)]
+        return range(start, len(ids) - _agreeing(ids[start + 1 :][::-1], tail))
+
+    def _chosen_way(self) -> Way:
+        """The first request with an image waits for the trial."""
+        if self._way:
+            return self._way
+        with self._trying, cancellable(lambda: False):
+            if self._way is None:
+                self._way = self._try(2) or self._try(1) or Way.SEALED
+            return self._way
+
+    def _try(self, count: int) -> Way | None:
+        """The best way for a prompt with so many images, or None if the model cannot take it."""
+        trial, entries = self.trial.result(), [sample_image(index) for index in range(count)]
+        parts = [part for _ in entries for part in (TextPart("Look at this."), ImagePart())]
+        chat = Chat(messages=[Message("user", [*parts, TextPart("What is it?")])])
+        try:
+            opening = self._prompter.render(chat, generation_prompt=True)
+            prompt = opening + "It is a picture of"
+            short, whole = (self._whole(text, entries, 0, None) for text in (opening, prompt))
+            self._expands = trial.length(whole.inputs) != len(whole.ids)
+        except Exception as error:  # A model or its processor may object in any way.
+            log.debug(f"a prompt with {count} images cannot be tried: {error!r}")
+            return None
+
+        def joint() -> Encoded:
+            # As on a later turn, the images' state comes from a prompt that ended earlier.
+            ids, media = self._wholes.joint(short, self._length())
+            if whole.ids[: len(short.ids) - 1] != short.ids[:-1]:  # The last may merge with more.
+                raise ValueError("later text changes the earlier tokens")
+            return ids[:-1] + whole.ids[len(short.ids) - 1 :], media
+
+        ways: dict[Way, Callable[[], Encoded]] = {Way.JOINT: joint}
+        if count > 1 and self._ids and not self._expands:
+            ways = {Way.SEPARATE: partial(self._separate, prompt, entries, 0, None)} | ways
+        sealed = partial(self._wholes.sealed, whole, self._length())
+        return trial.best(Sample(whole.inputs, sealed, ways))
 
     def _grow(
         self, given: list[int], pictures: list[Picture], sources: list[str], frame: bool = False
