@@ -38,7 +38,7 @@ class ToolLoop:
         return options
 
     def take(self, reply: Result[Any]) -> list[ToolCall]:
-        """Add a reply to the history, and return the calls to run. None of them ends the loop."""
+        """Add a reply to the history, and return its calls. The loop ends when it has none."""
         self._steps.append(reply)
         self.messages.append(reply.message)
         self._unanswered = list(reply.tool_calls)
