@@ -91,7 +91,7 @@ def test_a_chat_with_editing_pasting_and_commands(terminal, tiny, driver, tmp_pa
 
 
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(terminal, tiny, tmp_path):
-    chat = terminal(tiny("llama", layers=2, context=1 << 16))
+    chat = terminal(tiny("llama", layers=2, context=1 << 16), "--temperature", 0)
     chat.child.send("Hi\r")
     chat.until(lambda: len(chat.text.partition("> Hi")[2]) > 20)
     chat.child.sendintr()

@@ -37,7 +37,7 @@ from tests.tiny_vision import picture
 
 GREEDY = {"temperature": 0, "max_tokens": 16}
 LONG = 1 << 16
-ENDLESS = {"max_tokens": LONG - 100, "speculate": False}
+ENDLESS = {"max_tokens": LONG - 100, "speculate": False, "temperature": 0}
 
 
 @pytest.fixture(scope="module")

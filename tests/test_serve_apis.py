@@ -28,10 +28,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 CITY = 'Os "lo"\n雪'
 SCHEMA = {
     "type": "object",
-    "properties": {"city": {"type": "string", "const": CITY}},
-    "required": ["city"],
+    "properties": {"city": {"type": "string", "const": CITY}, "windy": {"type": "boolean"}},
+    "required": ["city", "windy"],
     "additionalProperties": False,
 }
+ARGUMENTS = [{"city": CITY, "windy": windy} for windy in (False, True)]
 FUNCTION = {"name": "weather", "description": "The weather.", "parameters": SCHEMA}
 THINK_END = 256 + len(SPECIAL) + MARKUP.index("</think>")
 GREEDY = {"temperature": 0}
@@ -123,7 +124,6 @@ def test_an_echo_with_logprobs_scores_the_prompt(server, names, host):
         assert rest == pytest.approx([entry["logprob"] for entry in expected[1:]], abs=1e-4)
 
 
-@pytest.mark.xfail(reason="the driver has no options.verbatim yet")
 def test_a_completion_keeps_the_markers_that_a_chat_parses(server, names):
     closes = {"logit_bias": {THINK_END: 100}, "max_tokens": 2}
     done = server.openai.completions.create(model=names.text, prompt="<think>", **closes)
@@ -185,9 +185,11 @@ def responses_turns(server, model):
     pieces = [x.delta for x in events if x.type == "response.function_call_arguments.delta"]
     thought, call = first.output
     assert (call.name, call.arguments, first.status) == ("weather", "".join(pieces), "completed")
+    # As LangChain keeps a streamed item.
+    kept = thought.model_copy(update={"content": []})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sleet."}
     second = server.openai.responses.create(
-        **asked, input=[*history, *first.output, result], max_output_tokens=9
+        **asked, input=[*history, kept, call, result], max_output_tokens=9
     )
     assert (second.status, second.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     reused = second.usage.input_tokens_details.cached_tokens
@@ -213,9 +215,9 @@ def anthropic_turns(server, model):
         pieces = [event.partial_json for event in stream if event.type == "input_json"]
         first = stream.get_final_message()
     thought, call = first.content
-    assert (first.stop_reason, call.input, bool(thought.signature)) == (
+    assert (first.stop_reason, call.input in ARGUMENTS, bool(thought.signature)) == (
         "tool_use",
-        {"city": CITY},
+        True,
         True,
     )
     found = {"type": "tool_reference", "tool_name": "weather"}
@@ -233,7 +235,7 @@ def anthropic_turns(server, model):
 def test_thinking_and_a_streamed_call_go_back_as_history_and_are_reused(server, names, turns):
     thought, pieces, first_turn, reused = turns(server, names.thinks)
     assert len(thought.strip()) > 2
-    assert json.loads("".join(pieces)) == {"city": CITY}
+    assert json.loads("".join(pieces)) in ARGUMENTS and len(list(filter(None, pieces))) > 1
     # The reuse reaches past the prompt and the thinking, into the call.
     assert reused > first_turn - len("".join(pieces).encode()) - 40
 
@@ -251,10 +253,10 @@ def test_responses_takes_namespaces_and_custom_tools(server, names):
     asked = {"model": names.text, "tools": tools, "parallel_tool_calls": False, **GREEDY}
     choice = {"type": "function", "name": "weather", "namespace": "sky"}
     (call,) = server.openai.responses.create(**asked, input="Hi", tool_choice=choice).output
-    assert (call.namespace, call.name, json.loads(call.arguments)) == (
+    assert (call.namespace, call.name, json.loads(call.arguments) in ARGUMENTS) == (
         "sky",
         "weather",
-        {"city": CITY},
+        True,
     )
     closes_at_once = {"logit_bias": {ord('"'): 100, ord("}"): 50}}
     (patch,) = server.openai.responses.create(

@@ -20,7 +20,7 @@ from tests.tiny_vision import picture
 
 CHAT = "/v1/chat/completions"
 HI = {"messages": [user("Hi")], "max_tokens": 1}
-ENDLESS = {"messages": [user("Hi")], "speculate": False}
+ENDLESS = {"messages": [user("Hi")], "speculate": False, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +189,8 @@ def test_a_key_a_crash_a_dropped_stream_and_a_signal(two):
     with Server(two[0], env={"MLX_DRIVER_API_KEY": "key"}) as server:
         assert server.ask(CHAT, HI)[0] == server.ask(CHAT, HI, Authorization="Bearer kez")[0] == 401
         assert server.ask(CHAT, HI, Authorization="Bearer key", Host="a.example")[0] == 200
-        asked = {"model": two[0], "messages": [user("Hi")], "max_tokens": 1 << 19, "stream": True}
+        endless = {"stream": True, "extra_body": {"temperature": 0}}
+        asked = {"model": two[0], "messages": [user("Hi")], "max_tokens": 1 << 19, **endless}
 
         with server.openai.chat.completions.create(**asked) as stream:
             next(stream)
@@ -198,7 +199,7 @@ def test_a_key_a_crash_a_dropped_stream_and_a_signal(two):
         streams = [
             server.openai.chat.completions.create(**asked),
             server.anthropic.messages.create(**asked),
-            server.openai.responses.create(input="Hi", stream=True),
+            server.openai.responses.create(input="Hi", **endless),
         ]
         server.drivers[two[0]].kill()
         with pytest.raises(openai.APIError, match="killed"):

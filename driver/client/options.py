@@ -77,6 +77,7 @@ class GenerateOptions(PromptOptions, total=False):
     response_format: Mapping[str, Any] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    verbatim: bool | None
     stream_tool_calls: bool | None
     max_reasoning_tokens: int | None
     overflow: Literal["error", "drop_oldest"] | None

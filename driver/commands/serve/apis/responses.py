@@ -126,7 +126,8 @@ class Responses(Api):
         if block.kind != "call":
             item["content"] = [self._part(block, done)] if done else []
             if block.kind == "reasoning":
-                return item | {"type": "reasoning", "summary": []}
+                sealed = responses_input.SEAL + block.text if done else None
+                return item | {"type": "reasoning", "summary": [], "encrypted_content": sealed}
             return item | {"type": "message", "role": "assistant"}
         callee = self._callees[block.name]
         item |= {"call_id": block.call_id, "name": callee.name}

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from mlx_driver.commands.serve.errors import Refusal
 from mlx_driver.commands.serve.transport import Json
 
+# Some clients send back only a reasoning item's `encrypted_content`, so that holds the text too.
+SEAL = "not-encrypted:"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -52,6 +54,13 @@ def _texts(parts: Any) -> str:
     return "".join(str(part.get("text") or "") for part in entries if isinstance(part, dict))
 
 
+def _thought(item: Json) -> str:
+    sealed = item.get("encrypted_content")
+    if isinstance(sealed, str) and sealed.startswith(SEAL):
+        return sealed.removeprefix(SEAL)
+    return _texts(item.get("content")) or _texts(item.get("summary"))
+
+
 def messages(items: list[Json]) -> list[Json]:
     """A reply went out as several items. They become one turn again, as the model wrote it."""
     turns: list[Json] = []
@@ -73,7 +82,7 @@ def messages(items: list[Json]) -> list[Json]:
             case "message":
                 turns.append({"role": item.get("role"), "content": item.get("content")})
             case "reasoning":
-                if text := _texts(item.get("content")) or _texts(item.get("summary")):
+                if text := _thought(item):
                     assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
                         text
                     )
