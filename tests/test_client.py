@@ -28,7 +28,6 @@ from mlx_driver import (
     load,
     load_async,
 )
-from mlx_driver.client import requests
 from mlx_driver.utils.protocol.requests import Options
 from mlx_driver.utils.settings import Settings
 from tests.host import user
@@ -241,19 +240,7 @@ def test_a_score_is_the_sum_of_a_replys_logprobs(model):
         assert (own.greedy, other.greedy, reply.prompt_logprobs[0]) == (True, False, None)
 
 
-def test_embed_and_rerank_have_the_protocols_shapes(model):
-    def sent(prepared):
-        return {key: x for key, x in msgspec.json.decode(prepared.call.request).items() if x}
-
-    def done(result):
-        return [{"type": "done", "result": result}]
-
-    embed = requests.embed(["a"], {"dimensions": 2, "truncate": True})
-    assert sent(embed) == {"method": "embed", "input": ["a"], "dimensions": 2, "truncate": True}
-    assert embed.read(done({"embeddings": [[1, 0.5]], "prompt_tokens": 3})).embeddings == [[1, 0.5]]
-    rerank = requests.rerank("q", ["a"], {})
-    assert sent(rerank) == {"method": "rerank", "query": "q", "documents": ["a"]}
-    assert rerank.read(done({"scores": [-2.5], "prompt_tokens": 3})).scores == [-2.5]
+def test_a_method_that_the_model_lacks_is_unsupported(model):
     assert failure(model.embed, "a").code == failure(model.rerank, "q", ["a"]).code == "unsupported"
 
 

@@ -1,10 +1,7 @@
 """`mlx-driver serve` through the official openai and anthropic packages. The pipe is the oracle."""
 
-import asyncio
 import base64
 import json
-import struct
-from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
@@ -14,8 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from mlx_driver import EmbedResult, RerankResult
-from mlx_driver.commands.serve.apis import retrieval
+from mlx_driver import load
 from tests.host import assistant, system, user
 from tests.server import Server
 from tests.thinker import thinker
@@ -25,6 +21,8 @@ from tests.tiny_vision import picture
 # The package marks its completions endpoint as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CITY = 'Os "lo"\n雪'
 SCHEMA = {
     "type": "object",
@@ -337,41 +335,27 @@ def test_a_model_that_is_no_encoder_says_so(server, names):
     assert (status, body["error"]["code"]) == (400, "unsupported")
 
 
-class Encoder:
-    """Stands in for a pool and its model: a text's vector and score come from its length."""
-
-    def find(self, name):
-        return name
-
-    @asynccontextmanager
-    async def using(self, _):
-        yield self
-
-    async def embed(self, texts, dimensions):
-        return EmbedResult([[len(text) / 2] * dimensions for text in texts], 7)
-
-    async def rerank(self, _, documents):
-        return RerankResult([float(len(text)) for text in documents], 7)
-
-
-def answer(handler, **body):
-    async def first():
-        return await anext(handler(Encoder(), {"model": "encoder", **body}))
-
-    return asyncio.run(first())
-
-
-def test_vectors_and_rankings_have_their_apis_shapes():
-    floats = answer(retrieval.embeddings, input=["a", "bcd"], dimensions=2)
-    parsed = openai.types.CreateEmbeddingResponse.model_validate(floats)
-    assert [each.embedding for each in parsed.data] == [[0.5, 0.5], [1.5, 1.5]]
-    packed = answer(retrieval.embeddings, input=["a"], dimensions=2, encoding_format="base64")
-    assert struct.unpack("<2f", base64.b64decode(packed["data"][0]["embedding"])) == (0.5, 0.5)
-    documents = ["bb", {"text": "ccc"}, "a"]
-    ranked = answer(
-        retrieval.rerank, query="q", documents=documents, top_n=2, return_documents=True
-    )
-    assert ranked["results"] == [
-        {"index": 1, "relevance_score": 3, "document": {"text": "ccc"}},
-        {"index": 0, "relevance_score": 2, "document": {"text": "bb"}},
-    ]
+def test_real_encoders_answer_as_they_do_through_the_python_client():
+    texts = ["Bake the loaf for an hour.", "Paris is the capital of France.", "Cats sleep a lot."]
+    query = "What is the capital of France?"
+    with load(EMBEDDER) as embedder, load(RERANKER) as reranker:
+        expected, ranked = embedder.embed(texts), reranker.rerank(query, texts)
+    with Server(EMBEDDER, RERANKER) as server:
+        floats = server.openai.embeddings.create(
+            model=EMBEDDER, input=texts, encoding_format="float"
+        )
+        # The package asks for base64 by default, which its own types have no place for.
+        lax = server.openai.with_options(_extra_kwargs={"_strict_response_validation": False})
+        for answer in (floats, lax.embeddings.create(model=EMBEDDER, input=texts)):
+            assert answer.usage.prompt_tokens == expected.prompt_tokens
+            for each, vector in zip(answer.data, expected.embeddings, strict=True):
+                assert each.embedding == pytest.approx(vector, abs=1e-3)
+        documents = [texts[0], {"text": texts[1]}, texts[2]]
+        asked = {"model": RERANKER, "query": query, "documents": documents}
+        _, answer = server.ask("/v1/rerank", asked | {"top_n": 1, "return_documents": True})
+        score = pytest.approx(ranked.scores[1], abs=1e-2)
+        assert answer["results"] == [
+            {"index": 1, "relevance_score": score, "document": {"text": texts[1]}}
+        ]
+        status, refusal = server.ask("/v1/chat/completions", {"messages": [user("Hi")]})
+        assert (status, refusal["error"]["code"]) == (400, "unsupported")

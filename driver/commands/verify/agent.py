@@ -20,7 +20,7 @@ HARD_ARGUMENTS = {
     "flag": False,
     "nested": {"items": [1, "2", None]},
 }
-_CALL_TOKENS = 400
+_CALL_TOKENS = 1000
 _REASONING_TOKENS = 16
 _RESULT = "It is 14 degrees, with sleet."
 
