@@ -1,9 +1,9 @@
 """Loads the weights and puts an engine together around them."""
 
-from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from mlx_driver.backends.build_drafting import Drafting
 from mlx_driver.backends.device.memory import Memory
 from mlx_driver.backends.distributed.leader import lead
 from mlx_driver.backends.distributed.process_group import ProcessGroup
@@ -11,10 +11,7 @@ from mlx_driver.backends.engine.budget import Budget
 from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.engine.loop import Engine
 from mlx_driver.backends.engine.reuse import Reuse
-from mlx_driver.backends.engine.speculation.draft_model import DraftModel
 from mlx_driver.backends.engine.speculation.drafts import Drafts
-from mlx_driver.backends.engine.speculation.lookup import Lookup
-from mlx_driver.backends.engine.speculation.proposer import Proposer
 from mlx_driver.backends.engine.warm_up import Report, compiling, warm_up
 from mlx_driver.backends.model.base import Backend
 from mlx_driver.backends.model.devices import choose_ops
@@ -35,27 +32,11 @@ from mlx_driver.utils.settings import Settings
 if TYPE_CHECKING:
     from mlx_driver.backends.model.vision.placement import Placer
 
-TYPICAL_LENGTH = 4096
-
 
 def _text_backend(
     checkpoint: Checkpoint, settings: Settings, prepare: Prepare | None = None
 ) -> Backend:
     return TextBackend(load_text_model(checkpoint, settings, prepare=prepare))
-
-
-def _typical_bytes(runner: Runner) -> int:
-    return runner.pool.bytes_for(TYPICAL_LENGTH) + runner.footprint.recurrent(TYPICAL_LENGTH)
-
-
-def _caches(
-    runner: Runner, memory: Memory, share: float, limit: int | None
-) -> tuple[PrefixTree, Budget]:
-    """For a model that has this `share` of the memory for state."""
-    tree = PrefixTree(runner.pool, enabled=limit != 0)
-    return tree, Budget(
-        runner, tree, memory, int(memory.free * share), limit and int(limit * share)
-    )
 
 
 def build_engine(
@@ -70,45 +51,39 @@ def build_engine(
 ) -> Engine:
     """Call this on the thread that will run the engine."""
     select_device(settings)
+    vision = None
     if uses_vlm(checkpoint, settings, drafter):
         from mlx_driver.backends.model.mlx_vlm import VisionBackend, load_vision_model
 
         model, is_listed = load_vision_model(checkpoint, settings), family_of(checkpoint.config)
         vision = VisionBackend(model, placer.memos if placer else Memos(), bool(is_listed))
-        backends: list[Backend] = [vision]
-    else:
-        backends = [_text_backend(checkpoint, settings, group.split if group else None)]
-    if drafter:
-        backends.append(_text_backend(drafter, replace(settings, adapter=None)))
+    backend = vision or _text_backend(checkpoint, settings, group.split if group else None)
+    drafting = Drafting(settings, checkpoint, drafter, backend, vision)
     memory = Memory(
-        [each.model for each in backends], settings.memory, group.sharers if group else 1
+        [backend.model, *drafting.models], settings.memory, group.sharers if group else 1
     )
-    ops = choose_ops(backends[0].model, settings)
+    ops = choose_ops(backend.model, settings)
     with compiling(ops, report):
         if group:
-            runner = lead(group, backends[0], ops, checkpoint, settings, memory)
+            runner = lead(group, backend, ops, checkpoint, settings, memory)
         else:
-            runner = Runner(backends[0], ops, settings.kv_bits)
-        warm_up(runner, (backends[0].name, checkpoint.config, settings.dtype), memory.free, report)
+            runner = Runner(backend, ops, settings.kv_bits)
+        warm_up(runner, (backend.name, checkpoint.config, settings.dtype), memory.free, report)
+        share = 1 - drafting.reserve(runner)
+        tree = PrefixTree(runner.pool, enabled=settings.cache_memory != 0)
+        limit = settings.cache_memory and int(settings.cache_memory * share)
+        budget = Budget(runner, tree, memory, int(memory.free * share), limit)
+        if placer and vision:
+            from mlx_driver.backends.model.vision.trial import Trial
 
-    proposers: list[Proposer] = [Lookup()]
-    share = 1.0
-    if drafter:
-        small = Runner(backends[1], choose_ops(backends[1].model, settings))
-        share = _typical_bytes(runner) / (_typical_bytes(runner) + _typical_bytes(small))
-        own = _caches(small, memory, 1 - share, settings.cache_memory)
-        proposers.append(DraftModel(small, *own, runner.vocab_size, settings.draft_block_size))
-    tree, budget = _caches(runner, memory, share, settings.cache_memory)
-    if placer:
-        from mlx_driver.backends.model.vision.trial import Trial
+            placer.memos.fit(memory.free)
+            budget.guests.append(placer.memos)
+            placer.trial.set_result(
+                Trial(vision.tower, runner.probe, vision.takes_positions, inbox.call)
+            )
+        drafts = Drafts(runner, drafting.proposers(runner, memory, budget), budget.workspace)
 
-        placer.memos.fit(memory.free)
-        budget.others = placer.memos.nbytes
-        placer.trial.set_result(
-            Trial(vision.tower, runner.probe, vision.takes_positions, inbox.call)
-        )
-
-    code = f"{backends[0].name} {runner.layout}"
+    code = f"{backend.name} {runner.layout}"
     identity = Identity(
         cache(partial(fingerprint, checkpoint, settings, code)), runner.resumes_anywhere
     )
@@ -116,4 +91,4 @@ def build_engine(
     if settings.cache_dir:
         disk = DiskTier(settings.cache_dir, settings.cache_disk, settings.model, writer)
     reuse = Reuse(runner, tree, budget, disk, identity, inbox)
-    return Engine(runner, reuse, Drafts(runner, proposers), budget, memory, inbox, writer)
+    return Engine(runner, reuse, drafts, budget, memory, inbox, writer)

@@ -1,4 +1,4 @@
-"""Random-weight vision checkpoints and drafters, pictures for them, and stock mlx-vlm's answers.
+"""Random-weight vision checkpoints, pictures for them, and stock mlx-vlm's answers.
 
 Tokens are those of tiny_models.py. Greedy text never ends, and depends on every pixel.
 """
@@ -80,7 +80,7 @@ def _idefics(kind):
 
 def _qwen(kind):
     tower = TOWER | {"model_type": kind, "depth": 2, "num_heads": 2, "out_hidden_size": 64}
-    text = TEXT | EXPERTS | {"model_type": kind, "rope_scaling": ROPE}
+    text = TEXT | (EXPERTS if "moe" in kind else {}) | {"model_type": kind, "rope_scaling": ROPE}
     if kind == "qwen2_vl":
         tower |= {"embed_dim": 32, "hidden_size": 64}
     elif kind == "qwen2_5_vl":
@@ -148,7 +148,7 @@ _RECIPES = {
 }
 
 
-def _save(folder, config, files):
+def save(folder, config, files):
     """Write `config`, and weights for whatever mlx-vlm builds from it."""
     folder.mkdir(parents=True, exist_ok=True)
     for stem, content in (files | {"config": config}).items():
@@ -188,7 +188,7 @@ def build(kind, folder, recipe=None):
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
     }
-    _save(folder, config, files)
+    save(folder, config, files)
     tokenizer = tiny_models._tokenizer(vision=False)
     tokenizer.add_special_tokens(MARKS[marks] if isinstance(marks, str) else marks)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -196,27 +196,6 @@ def build(kind, folder, recipe=None):
         tiny_models.TEMPLATE.replace("<image>", placeholder)
     )
     return folder
-
-
-def build_drafter(kind, folder, **changes):
-    """For the qwen3_5 checkpoint, or any other target of its sizes."""
-    layer = TEXT | {"num_hidden_layers": 1} | changes
-    flash = {"mask_token_id": 0, "target_layer_ids": [0, 1]}
-    configs = {
-        "dflash": layer | {"model_type": "qwen3", "block_size": 4, "dflash_config": flash},
-        "mtp": {
-            "model_type": "qwen3_5_mtp",
-            "text_config": layer | RECURRENT | {"model_type": "qwen3_5_text"},
-            "tie_word_embeddings": False,
-        },
-        "eagle3": {
-            "model_type": "eagle3",
-            "transformer_layer_config": layer,
-            "draft_vocab_size": VIDEO + 1,
-            "eagle_aux_hidden_state_layer_ids": [1, 2, 3],
-        },
-    }
-    return _save(folder, configs[kind], {})
 
 
 def picture(folder, seed, size=(48, 32)):

@@ -26,10 +26,11 @@ class Pass(NamedTuple):
     recurrent: Sequence[Any]  # and each sequence's state, which has such `caches`.
     wanted: list[int]  # The tokens whose logits are read.
     mode: Hashable  # The runner's choice of shortcuts.
+    taps: bool = False  # Whether the hidden states are read too.
 
 
-# Gives logits from tokens, each row's position before and after them, the tokens wanted, and the
-# recurrent caches.
+# Gives logits and a list of hidden states from tokens, each row's position before and after them,
+# the tokens wanted, and the recurrent caches.
 Model = Callable[[Any, Any, Any, Any, Any], Any]
 
 
@@ -65,7 +66,7 @@ class Ops:
         return True
 
     def replay(self, work: Pass, model: Model) -> Any:
-        """Do the pass without running `model` each time, and give its logits; or give None."""
+        """Do the pass without running `model` each time, and give its results; or give None."""
         return None
 
     def will_replay(self, mode: Hashable, tokens: int, logits: int) -> bool:

@@ -1,12 +1,14 @@
 """Divides the memory that the weights leave between running requests, a pass and the cache."""
 
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 from mlx_driver.backends.device.layout import BLOCK
 from mlx_driver.backends.device.memory import Memory
+from mlx_driver.backends.device.ops import Ops
 from mlx_driver.backends.engine.task import Task
-from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.kv.pool import StatePool
+from mlx_driver.backends.model.footprint import Footprint
 from mlx_driver.backends.prefix_cache.prefix import SPAN
 from mlx_driver.backends.prefix_cache.tree import PrefixTree
 
@@ -17,14 +19,30 @@ WORKSPACE_SHARE = 8  # The cache leaves at most so large a part for a pass's tem
 CAUTIOUS_SECONDS = 300  # How long the limits stay lowered after the device ran out of memory.
 
 
+class Guest(Protocol):
+    """Has memory that running requests may claim: the image memos, or a drafter."""
+
+    def nbytes(self) -> int: ...
+
+    def shed(self) -> None: ...
+
+
+class Owner(Protocol):
+    """A model with state: a runner, or a drafter."""
+
+    pool: StatePool
+    footprint: Footprint
+    ops: Ops
+
+
 class Budget:
     """Running requests come first, then the pass that they need, and the cache has the rest."""
 
     def __init__(
-        self, runner: Runner, tree: PrefixTree, memory: Memory, free: int, cache_limit: int | None
+        self, runner: Owner, tree: PrefixTree, memory: Memory, free: int, cache_limit: int | None
     ) -> None:
         self._free = free
-        self.others: Callable[[], int] = int  # The bytes that others take of it, such as images.
+        self.guests: list[Guest] = []
         self.outside = 0  # The recurrent state of running requests, which is not in the pool.
         self._pool, self._footprint, self._ops = runner.pool, runner.footprint, runner.ops
         self._tree = tree
@@ -32,13 +50,13 @@ class Budget:
         self._cache_limit = cache_limit
         self._spare = free // SPARE_SHARE
         roomy = self._footprint.temporaries(self._ops.prefill_chunk, 4 * self._ops.prefill_chunk)
-        self._workspace = min(roomy, free // WORKSPACE_SHARE)
+        self.workspace = min(roomy, free // WORKSPACE_SHARE)
         self._busiest = 0  # The most that running requests have held.
         self._shortages, self._last_shortage = 0, 0.0
 
     @property
     def free(self) -> int:
-        return self._free - self.others()
+        return self._free - sum(guest.nbytes() for guest in self.guests)
 
     @property
     def cache_limit(self) -> int:
@@ -55,8 +73,12 @@ class Budget:
 
     def limit(self, length: int) -> int:
         """The most that running requests may hold, leaving room for a small pass at `length`."""
-        least = min(self._footprint.temporaries(LEAST_CHUNK, length), self._workspace)
-        return self.free - self._spare - least
+        least = min(self._footprint.temporaries(LEAST_CHUNK, length), self.workspace)
+        return self._free - self._spare - least
+
+    def room_after(self, tokens: int) -> int:
+        """What running requests leave, once they hold so many more positions."""
+        return self.free - self.held - self._pool.bytes_for(tokens, SLACK)
 
     def blocks_of(self, task: Task, length: int) -> int:
         """The bytes of KV blocks that a task holds when its sequences are so long."""
@@ -78,7 +100,7 @@ class Budget:
         if self._shortages and time.monotonic() > self._last_shortage + CAUTIOUS_SECONDS:
             self._shortages = 0
         taken = self._pool.allocated_bytes + self._tree.own_bytes + self.outside
-        room, unheld = max(self.free - taken, self._workspace), self.free - self._spare - self.held
+        room, unheld = max(self.free - taken, self.workspace), self.free - self._spare - self.held
         count = max(wanted >> 2 * self._shortages, LEAST_CHUNK)
         while count > LEAST_CHUNK and self._footprint.temporaries(count, keys + count) > min(
             room, unheld - count * self._pool.token_bytes
@@ -91,10 +113,13 @@ class Budget:
         pool, needed = self._pool, self._pool.bytes_of(needs)
         if not needed:
             return True
-        if self.held + needed > self.free - self._spare and not force:
+        if self.held + needed > self._free - self._spare and not force:
             return False
+        for guest in self.guests:
+            if self.held + needed > self.free - self._spare:
+                guest.shed()
         self._busiest = max(self._busiest, self.held + needed)
-        level = self.free - self._spare - self._workspace
+        level = self.free - self._spare - self.workspace
         self.trim(level - self.held - needed)
         pool.provide(
             needs, max(level - self.held - needed - self._tree.nbytes, 0) + self._spare // 2

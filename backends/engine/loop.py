@@ -211,16 +211,13 @@ class Engine:
             map(paused, running)
         ):
             return
-        if (
-            self._watch.allows_queuing
-            and self._drafts.can_propose_ahead
-            and (plan := step.following())
-        ):
-            self._drafts.propose(plan)
-            if self._budget.make_room((following := Step(plan, step)).needs()):
-                self._queued = following
-                following.launch(self._runner)
-                self._watch.queued(following)
+        plan = step.following() if self._watch.allows_queuing else {}
+        if not (plan and self._drafts.propose(plan)):
+            return
+        if self._budget.make_room((following := Step(plan, step)).needs()):
+            self._queued = following
+            following.launch(self._runner)
+            self._watch.queued(following)
 
     def _measure(self, step: Step) -> None:
         rows, now = list(step.rows), time.perf_counter()
@@ -253,6 +250,7 @@ class Engine:
             if sequence.replays:
                 sequence.state.rewind(valid, row.savepoint)
             sequence.computed = min(valid, sequence.state.length)
+            self._drafts.observe(row, valid)
         self._settle(task)
 
     def _settle(self, task: Task) -> None:

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +79,14 @@ class Sequence:
         reply = np.array(self.tokens[len(self._prompt_keys) : stop], np.int64)
         return np.concatenate([self._prompt_keys[:stop], reply])
 
+    def penalised(self, drafted: list[int]) -> tuple[list[int], Counter[int]]:
+        """The recent tokens and the counts that penalties act on, were `drafted` to come next."""
+        sampling = self.job.generation.sampling
+        repeats = sampling.repetition_penalty not in (0, 1) and sampling.repetition_context
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        recent = (self.tokens[-repeats:] + drafted)[-repeats:] if repeats else []
+        return recent, self.counts + Counter(drafted) if counted else Counter()
+
     def append(self, token: int, logprob: float = 0.0, entry: Logprob | None = None) -> None:
         self.tokens.append(token)
         self.logprob += logprob
@@ -120,6 +129,9 @@ class Row:
     draft: list[int] = field(default_factory=list)
     chance: float = 1.0  # That the whole draft will be accepted.
     savepoint: Savepoint | None = None
+    taps: bool = False  # These two are the feed's.
+    records: bool = False
+    hidden: Any = None  # With `taps`, the hidden states of its tokens.
     # Its rows of the step's logits: before the draft, and after each token.
     logits: range = range(0)
     reads: int = 0  # Of how many tokens before `stop` the task reads the model's outputs.

@@ -49,11 +49,12 @@ class Step:
             known = [~last[sequence]] if before else sequence.tokens[row.start : row.stop]
             if row.draft or before:
                 row.savepoint = sequence.state.savepoint()
-            feeds.append(Feed(sequence.state, known + row.draft, row.outputs, sequence.job.media))
+            wants = sequence.job.media, row.taps, row.records
+            feeds.append(Feed(sequence.state, known + row.draft, row.outputs, *wants))
         logits = runner.forward(feeds, before.drawn.tokens if before and before.drawn else None)
         self._logits = logits.array
-        for row, own in zip(self.rows, logits.rows, strict=True):
-            row.logits = own
+        for index, row in enumerate(self.rows):
+            row.logits, row.hidden = logits.rows[index], logits.hidden.get(index)
 
     def draw(self, sampler: Sampler, guard: Callable[[Task], AbstractContextManager[None]]) -> None:
         draws: list[Draw] = []

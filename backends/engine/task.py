@@ -1,7 +1,6 @@
 """One job inside the engine: its sequences, how their tokens are chosen, and its reply."""
 
 import time
-from collections import Counter
 from concurrent.futures import Future
 from typing import Any
 
@@ -112,13 +111,10 @@ class Task:
         """What to draw for a row that chooses. The first will be the step's draw number `first`."""
         sequence, sampling = row.sequence, self._sampling
         draws: list[Draw] = []
-        repeats = sampling.repetition_penalty not in (0, 1) and sampling.repetition_context
-        counted = sampling.presence_penalty or sampling.frequency_penalty
         for at, allowed in masks.along(row):
             row.draws[at] = first + len(draws)
             drafted = row.draft[len(sequence.tokens) - row.stop : at]
-            recent = (sequence.tokens[-repeats:] + drafted)[-repeats:] if repeats else ()
-            counts = sequence.counts + Counter(drafted) if counted else {}
+            recent, counts = sequence.penalised(drafted)
             position = sequence.position + len(drafted)
             draws += [
                 Draw(row.logits[at], sampling, sample, position, recent, counts, allowed)

@@ -6,7 +6,8 @@ in the batch's arrays, so a steady batch copies nothing and costs no more as it 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +23,26 @@ def can_batch(caches: Sequence[Any]) -> bool:
     return all(type(cache).__name__ == "ArraysCache" for cache in caches)
 
 
+def can_record(caches: Sequence[Any]) -> bool:
+    return bool(caches) and can_batch(caches) and hasattr(caches[0], "start_speculation")
+
+
+@contextmanager
+def recording(caches: Sequence[Any], length: int) -> Iterator[Arrays]:
+    """Has mlx-vlm's caches keep their state after each of `length` tokens, unless that is 0.
+
+    The list is filled afterwards. For a scan it has the states before the last, and for a
+    convolution the inputs, of which each state is a window.
+    """
+    history: Arrays = []
+    for cache in caches if length else ():
+        cache.start_speculation(length)
+    yield history
+    for cache in caches if length else ():
+        records, cache._speculation = cache._speculation["records"], None
+        history.append([records[n][1] if n in records else None for n in range(len(cache.cache))])
+
+
 class RecurrentState:
     def __init__(self, template: Sequence[Any], array: Callable[[Any], mx.array]) -> None:
         """`array` makes a model's intermediate result one that may be kept."""
@@ -29,6 +50,7 @@ class RecurrentState:
         self._array = array
         self._caches: list[Any] | None = None  # Made when first needed.
         self._place: tuple[Arrays, int] | None = None
+        self._history: tuple[Arrays, int, int] | None = None  # With its row and its length.
 
     @property
     def caches(self) -> list[Any]:
@@ -60,6 +82,25 @@ class RecurrentState:
                 unread += [x for x in vars(cache).values() if isinstance(x, mx.array)]
         return unread
 
+    def remember(self, history: Arrays, row: int, length: int) -> None:
+        """What `recording` gave for the last pass."""
+        self._history = history, row, length
+
+    def forget(self) -> None:
+        self._history = None
+
+    def undo(self, count: int) -> bool:
+        """Take back the last `count` tokens, if the last pass recorded the state before them."""
+        if not (self._history and count < self._history[2]):
+            return False
+        (history, row, _), self._history = self._history, None
+        arrays = [
+            [_earlier(x, past, row, count) for x, past in zip(*layer, strict=True)]
+            for layer in zip(self._source()[0], history, strict=True)
+        ]
+        self._caches, self._place = None, (arrays, 0)
+        return True
+
     def leave_batch(self) -> None:
         """Stop holding the other sequences' rows, while this one sits steps out."""
         if self._place:
@@ -69,7 +110,7 @@ class RecurrentState:
         twin = RecurrentState(self._template, self._array)
         if self._caches is not None:
             snapshot.apply(twin.caches, snapshot.capture(self._caches, self._array))
-        twin._place = self._place
+        twin._place, twin._history = self._place, self._history
         return twin
 
     def snapshot(self) -> Snapshot:
@@ -79,11 +120,21 @@ class RecurrentState:
         return saved
 
     def restore(self, saved: Snapshot) -> None:
-        self._caches = self._place = None
+        self._caches = self._place = self._history = None
         snapshot.apply(self.caches, saved)
 
     def _source(self) -> tuple[Arrays, int]:
         return self._place or ([list(cache.cache) for cache in self.caches], 0)
+
+
+def _earlier(now: mx.array | None, past: mx.array | None, row: int, count: int) -> mx.array | None:
+    if now is None:
+        return None
+    if past is None:
+        raise ValueError("the model changes recurrent state without recording it")
+    at = past.shape[1] - count
+    own = slice(at - now.shape[1], at) if past.ndim == now.ndim else at
+    return mx.contiguous(past[row : row + 1, own])
 
 
 def _rows(arrays: Arrays, rows: list[int]) -> Arrays:

@@ -61,10 +61,10 @@ class State:
         return Savepoint(self.length, self.recurrent and self.recurrent.fork())
 
     def rewind(self, length: int, savepoint: Savepoint | None = None) -> None:
-        """Go back to `length`, or with recurrent state to the savepoint before it."""
+        """Go back to `length`, or to the savepoint before it if recurrent state cannot."""
         if length >= self.length:
             return
-        if self.recurrent:
+        if self.recurrent and not self.recurrent.undo(self.length - length):
             assert savepoint and savepoint.length <= length
             length, self.recurrent = savepoint
         self.length = length

@@ -1,6 +1,6 @@
 """What goes into a forward pass and comes out, and what a model must offer for one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -20,6 +20,8 @@ class Feed:
     tokens: list[int]
     outputs: int  # How many of the last tokens need logits.
     media: Media | None = None
+    taps: bool = False  # Whether a drafter wants the hidden states of all its tokens.
+    records: bool = False  # Whether recurrent state should be able to go back to any of them.
 
     @property
     def holds_image(self) -> bool:
@@ -35,6 +37,8 @@ class Segment(NamedTuple):
     rows: list[Row]  # One for each storage.
     recurrent: RecurrentState | None
     media: Media | None = None
+    taps: bool = False
+    records: bool = False
 
     @property
     def holds_image(self) -> bool:
@@ -54,6 +58,8 @@ def allocate(feeds: list[Feed], alone: bool = False) -> list[Segment]:
             [table.row(start, feed.state.length, alone) for table in feed.state.tables],
             feed.state.recurrent,
             feed.media,
+            feed.taps,
+            feed.records,
         )
         for feed, start in zip(feeds, starts, strict=True)
     ]
@@ -65,6 +71,7 @@ class Logits:
 
     array: Any  # [rows, vocab size], or None if no feed asked for any.
     rows: list[range]  # Of each feed.
+    hidden: dict[int, mx.array] = field(default_factory=dict)  # By feed, a row for each token.
 
     def __getitem__(self, feed: int) -> Any:
         own = self.rows[feed]

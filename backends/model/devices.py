@@ -13,6 +13,8 @@ from mlx_driver.utils.settings import Settings
 
 def choose_ops(model: nn.Module, settings: Settings) -> Ops:
     patches.for_attention()
+    if "mlx_vlm.models.qwen3_5" in sys.modules and not settings.stock_ops:
+        patches.for_recorded_states()
     if mx.default_device() == mx.gpu:
         # A trial's outcome may differ between ranks, which must all run the same passes.
         sharded = (settings.shards or 1) > 1 or settings.hostfile is not None

@@ -1,6 +1,6 @@
 """One forward pass: from segments to the model's arguments, and from its results to logits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -41,6 +41,7 @@ class Mode:
     paged: tuple[tuple[Layout, int | None] | None, ...]
     handles: bool  # Layers attend through MLX's attention, so they can be given handles.
     picks: bool  # The output head can be given some of the tokens only.
+    taps: bool = False  # Passes also give hidden states.
 
     @property
     def packs(self) -> bool:
@@ -53,7 +54,10 @@ class Forward:
         self.mode = mode
         self.compiled: CompiledSteps | None = None
         self.views: list[CacheView] | None = None  # A list here collects those of each pass.
-        self._backend, self._ops, self._head = backend, ops, head
+        # With `mode.taps`, this gives the hidden states of the call to the model that just ended.
+        self.tap: Callable[[], list[mx.array]] = list
+        self.hidden: mx.array | None = None  # Those of the last pass, if a segment asked for them.
+        self._backend, self._ops, self.head = backend, ops, head
         self._template = backend.make_cache()
         pairs = zip(leaves(self._template), mode.paged, strict=True)
         self.recurrent_template = [cache for cache, paged in pairs if not paged]
@@ -111,19 +115,24 @@ class Forward:
         media = segments[0].media if image and len(ids) > 1 else None
         handles = self.mode.handles and not (media and media.bidirectional)
 
-        template = self.recurrent_template
+        taps, template = any(each.taps for each in segments), self.recurrent_template
+        for state in states:
+            state.forget()
         replays = self.mode.handles and recurrent.can_batch(template) and draws is None
         if replays and not (image or self._backend.takes_positions):
 
             def recorded(tokens: Any, before: Any, after: Any, picked: Any, caches: Any) -> Any:
                 at = Positions(before, after)
-                return self._call(tokens, at, accesses, caches, {}, picked, True)
+                logits, hidden = self._call(tokens, at, accesses, caches, {}, picked, True)
+                return logits, [ops.logits(each) for each in hidden]
 
             lengths = [len(each.tokens) for each in segments]
-            work = Pass(ids, positions, lengths, accesses, template, states, wanted, self.mode)
-            logits = ops.replay(work, recorded)
-            if logits is not None:
-                return logits if wanted else None
+            work = Pass(
+                ids, positions, lengths, accesses, template, states, wanted, self.mode, taps
+            )
+            if replayed := ops.replay(work, recorded):
+                self.hidden = _joined([mx.array(each) for each in replayed[1]])
+                return replayed[0] if wanted else None
 
         packed = self.mode.packs and (len(segments) > 1 or padding > 0)
         starts = positions + positions[-1:] * padding if packed else [s.start for s in segments]
@@ -131,26 +140,32 @@ class Forward:
         inputs = self._backend.inputs(segments, (len(starts), tokens.shape[1]))
         picked = None if len(wanted) == ends[-1] else wanted or [0]
         compiles = compiles and all(access.signature for access in accesses)
+        records = any(each.records for each in segments)
         unread: list[Any]
         if len(starts) == 1 and not compiles:
             own = Positions(starts[0], starts[0] + tokens.shape[1])
             caches = states[0].caches if states else []
-            logits = self._call(tokens, own, accesses, caches, inputs, picked, handles)
+            with recurrent.recording(caches, records * tokens.shape[1]) as history:
+                logits, hidden = self._call(tokens, own, accesses, caches, inputs, picked, handles)
             unread = states[0].settle() if states else []
         else:
             held = recurrent.stack(states, len(starts)) if states else []
             step = partial(self._batch, accesses, picked, handles)
-            arguments = tokens, mx.array(starts, mx.int32), held, inputs
+            arguments = tokens, mx.array(starts, mx.int32), held, inputs, records
             if compiles and self.compiled:
-                logits, unread = self.compiled.run(step, arguments, accesses, storages)
+                results = self.compiled.run(step, arguments, accesses, storages)
             else:
-                logits, unread = step(*arguments)
+                results = step(*arguments)
+            logits, hidden, unread, history = results
             recurrent.unstack(states, unread)
             del held, arguments  # So that their memory can be written in place.
+        for row, state in enumerate(states if history else ()):
+            state.remember(history, row, tokens.shape[1])
+        self.hidden = _joined(hidden) if taps else None
         # Without logits, evaluating the state alone skips the head and the last layer's output.
         logits = logits if wanted else None
         evaluate = mx.async_eval if wanted and ops.lazy else mx.eval
-        evaluate(logits, unread, [storage.arrays for storage in storages])
+        evaluate(logits, self.hidden, unread, [storage.arrays for storage in storages])
         return logits
 
     def _batch(
@@ -162,14 +177,19 @@ class Forward:
         starts: mx.array,
         held: Arrays,
         inputs: dict[str, Any],
-    ) -> tuple[Any, Arrays]:
+        records: bool,
+    ) -> tuple[Any, list[mx.array], Arrays, Arrays]:
         if not recurrent.can_batch(self.recurrent_template):
             raise TypeError("the model has a kind of cache that cannot join a batch")
         caches = recurrent.caches_over(self.recurrent_template, held)
         positions = Positions(starts, starts + tokens.shape[1])
-        logits = self._call(tokens, positions, accesses, caches, inputs, picked, handles)
+        with recurrent.recording(caches, records * tokens.shape[1]) as history:
+            logits, hidden = self._call(
+                tokens, positions, accesses, caches, inputs, picked, handles
+            )
         keep = self._ops.array
-        return logits, [[x if x is None else keep(x) for x in cache.cache] for cache in caches]
+        after = [[x if x is None else keep(x) for x in cache.cache] for cache in caches]
+        return logits, hidden, after, history
 
     def _call(
         self,
@@ -180,7 +200,8 @@ class Forward:
         inputs: dict[str, Any],
         picked: list[int] | None,
         handles: bool,
-    ) -> Any:
+    ) -> tuple[Any, list[mx.array]]:
+        """The logits and any hidden states, each with a row for a token."""
         windows = (paged[1] for paged in self.mode.paged if paged)
         views = [
             CacheView(accesses[layer.table], layer.place, window, positions, handles)
@@ -189,18 +210,23 @@ class Forward:
         each_view, each_cache = iter(views), iter(caches)
         own = (next(each_view if paged else each_cache) for paged in self.mode.paged)
         cache = [_rebuild(layer, own) for layer in self._template]
-        if self._head and self.mode.picks:
-            self._head.wanted = picked
+        if self.head and self.mode.picks:
+            self.head.wanted = picked
         try:
             logits = self._backend(tokens, cache, inputs)
         finally:
-            if self._head:  # Others call the model too.
-                self._head.wanted = None
+            if self.head:  # Others call the model too.
+                self.head.wanted = None
         if self.views is not None:
             self.views += views
         if picked and logits.shape[0] * logits.shape[1] != len(picked):
             logits = self._ops.pick(logits, picked)
-        return self._ops.logits(logits).reshape(-1, logits.shape[-1])
+        hidden = [each.reshape(-1, *each.shape[2:]) for each in self.tap()]
+        return self._ops.logits(logits).reshape(-1, logits.shape[-1]), hidden
+
+
+def _joined(hidden: list[mx.array]) -> mx.array | None:
+    return mx.concatenate(hidden, axis=-1) if hidden else None
 
 
 def _tokens(ids: list[int], draws: mx.array | None) -> mx.array:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mlx_driver.backends.device.libraries import with_globals
 from mlx_driver.backends.model.base import Segment
+from mlx_driver.backends.model.cache_view import CacheView
 from mlx_driver.backends.model.loading import check_model, finish_loading
 from mlx_driver.backends.model.probe import agree
 from mlx_driver.backends.model.vision.media import Images, Sealed
@@ -56,6 +57,8 @@ class VisionBackend:
     def __init__(self, model: nn.Module, memos: Memos, is_listed: bool) -> None:
         self.model = model
         self.tower = Tower(model, memos)
+        self.tap_options: dict[str, Any] = {}  # What makes the model return hidden states.
+        self._hidden: list[mx.array] = []
         self._language = language = model.language_model
         self._is_told_of_images = hasattr(language, "bidirectional_image_token_id")
         self._layouts: WeakKeyDictionary[Images, NDArray[np.int32]] = WeakKeyDictionary()
@@ -93,12 +96,23 @@ class VisionBackend:
             return self.tower.run_sealed(media, start, tokens, cache)
         if (is_image := inputs.pop("both_ways", None)) is not None:
             cache = [_BothWays(each, is_image) for each in cache]
+        for each in cache if self.takes_positions else ():
+            if type(each) is CacheView:
+                # mlx-vlm would evaluate the offsets to find this, which it has no use for then.
+                vars(each)["_offset"] = 0
         try:
-            logits: mx.array = self._language(tokens, cache=cache, **inputs).logits
+            output = self._language(tokens, cache=cache, **inputs, **self.tap_options)
         finally:
             for name, value in self._resting.items():
                 setattr(self._language, name, value)
+        hidden = (output.hidden_states or []) if self.tap_options else []
+        self._hidden = hidden[-1:] if "return_hidden" in self.tap_options else hidden
+        logits: mx.array = output.logits
         return logits
+
+    def tapped(self) -> list[mx.array]:
+        hidden, self._hidden = self._hidden, []
+        return hidden
 
     def _check_positions(self) -> None:
         """A model that wants them in another form is left to count from its caches, as for text."""

@@ -79,6 +79,30 @@ def for_images() -> None:
     configure_pillow()
 
 
+@functools.cache
+def for_recorded_states() -> None:
+    """Off Metal, mlx-vlm records Qwen3.5's states without the scan that has a kernel."""
+    import mlx.core as mx
+    from mlx_vlm.models.qwen3_5 import gated_delta
+
+    def stepwise(
+        q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, mask: Any, state_steps: int
+    ) -> Any:
+        outputs, states = [], []
+        for at in range(q.shape[1]):
+            own: list[Any] = [
+                x if x is None else x[:, at : at + 1] for x in (q, k, v, g, beta, mask)
+            ]
+            own.insert(-1, state)
+            output, state = gated_delta.gated_delta_ops(*own)
+            outputs.append(output)
+            states.append(state)
+        return mx.concatenate(outputs, axis=1), state, mx.stack(states[:state_steps], axis=1)
+
+    parameters = *_GATED_DELTA, "mask", "state_steps"
+    apply([Patch(gated_delta, "_gated_delta_with_states_ops", lambda _: stepwise, parameters)])
+
+
 def for_encoder_imports() -> None:
     """An encoder needs only its model's files, and these packages' own code takes a second."""
     for name in ("mlx_vlm", "mlx_vlm.models.gemma3"):

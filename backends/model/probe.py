@@ -63,6 +63,18 @@ def _repeated(forward: Forward, pool: StatePool) -> tuple[list[Any], list[int]]:
     return logits, [1, 2, 2, 3, 3, 4]
 
 
+def _rewound(count: int, forward: Forward, pool: StatePool) -> tuple[list[Any], list[int]]:
+    """Each of so many sequences takes back another part of a draft."""
+    states = [pool.new_state() for _ in range(count)]
+    run(forward, [Feed(state, _TOKENS[:1], 0) for state in states])
+    savepoints = [state.savepoint() for state in states]
+    run(forward, [Feed(state, [*_TOKENS[1:3], 5], 3, records=True) for state in states])
+    for kept, state, savepoint in zip((3, 2), states, savepoints, strict=False):
+        state.rewind(kept, savepoint)
+    logits = run(forward, [Feed(state, [_TOKENS[state.length]], 1) for state in states])
+    return [logits], [3, 2][:count]
+
+
 def _centred(logits: list[Any]) -> NDArray[np.float32]:
     # Some models bar tokens with infinite logits.
     rows = np.nan_to_num(np.concatenate([np.array(x) for x in logits]), neginf=0)
@@ -102,6 +114,9 @@ class Probe:
 
     def batches(self) -> bool:
         return self._judge("batching", self.forward, _together)
+
+    def rewinds(self) -> bool:
+        return self._judge("recorded states", self.forward, partial(_rewound, 1 + self.batches()))
 
     def compiles(self) -> bool:
         if "compiled steps" in self.verdicts or not self.batches():

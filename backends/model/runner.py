@@ -1,14 +1,16 @@
 """Runs a model over many sequences' states at once, in the fastest way that the model allows."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_driver.backends.device.ops import Ops
 from mlx_driver.backends.kv.pool import StatePool
-from mlx_driver.backends.kv.recurrent import RecurrentState
+from mlx_driver.backends.kv.recurrent import RecurrentState, can_record
 from mlx_driver.backends.kv.state import State
 from mlx_driver.backends.model.base import Backend, Feed, Logits, Segment, allocate
 from mlx_driver.backends.model.compiled import CompiledSteps
@@ -59,6 +61,25 @@ class Runner:
     def new_state(self) -> State:
         return self.pool.new_state()
 
+    def tap(self, source: Callable[[], list[mx.array]] | None) -> None:
+        """Let passes give the hidden states of `source`, or else the input of the output head."""
+        forward = self._forward
+        assert forward.head
+        forward.tap, forward.compiled = source or forward.head.tap(), None
+        self.mode = forward.mode = replace(forward.mode, taps=True)
+
+    @cached_property
+    def records(self) -> bool:
+        """Whether a feed that `records` lets recurrent state go back to any of its tokens."""
+        possible = can_record(self._forward.recurrent_template)
+        # A replay records nothing, and is worth more.
+        return possible and not self.ops.will_replay(self.mode, 2, 2) and self.probe.rewinds()
+
+    @property
+    def packs(self) -> bool:
+        """Whether feeds of different lengths share a pass."""
+        return self.mode.packs or self.ops.will_replay(self.mode, 2, 2)
+
     def forward(self, feeds: list[Feed], draws: mx.array | None = None) -> Logits:
         """Advance each state. `draws` are the tokens that the feeds refer to, if they do."""
         passes: dict[Hashable, list[int]] = {}
@@ -69,18 +90,24 @@ class Runner:
             key = self._pass_key(feed, packs) if len(feeds) > 1 else None
             passes.setdefault(key, []).append(index)
         arrays, rows, done = [], [range(0)] * len(feeds), 0
+        hidden: dict[int, mx.array] = {}
         for indices in passes.values():
             segments = allocate([feeds[index] for index in indices], alone=len(feeds) == 1)
             logits = self.run(segments, draws)
             self.computed_tokens += sum(len(segment.tokens) for segment in segments)
+            tapped, self._forward.hidden = self._forward.hidden, None
+            ends = accumulate(len(segment.tokens) for segment in segments)
+            for index, end in zip(indices, ends, strict=True):
+                if tapped is not None and feeds[index].taps:
+                    hidden[index] = tapped[end - len(feeds[index].tokens) : end]
             if logits is not None:
                 at, done = done, done + len(logits)
                 arrays.append(logits)
                 for index in indices:
                     rows[index] = range(at, at := at + feeds[index].outputs)
         if len(arrays) > 1:
-            return Logits(self.ops.xp.concatenate(arrays), rows)
-        return Logits(arrays[0] if arrays else None, rows)
+            return Logits(self.ops.xp.concatenate(arrays), rows, hidden)
+        return Logits(arrays[0] if arrays else None, rows, hidden)
 
     def run(self, segments: list[Segment], draws: mx.array | None = None) -> Any:
         """One pass. Shortcuts that start-up does not need are probed when they first matter."""

@@ -31,7 +31,9 @@ KEPT_SIZES = 64
 
 def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
     counts = {TOKENS: tokens, LOGITS: logits, 1: 1}
-    return b"".join(make(rows // unit * counts[unit]) for make, rows, unit in operations)
+    return b"".join(
+        make(rows // unit * counts[unit]) for make, rows, unit in operations if counts[unit]
+    )
 
 
 class Program:
@@ -46,7 +48,7 @@ class Program:
         try:
             inputs = self._tokens, self._before, self._after, [0] * LOGITS
             with admitting_stand_ins(functions.served):
-                self._logits = model(*inputs, self._caches.caches)
+                self._logits, self._hidden = model(*inputs, self._caches.caches)
         finally:
             active.recording = None
         self._caches.check()
@@ -75,11 +77,12 @@ class Program:
         sources = [*work.accesses, sequences]
         for fixed, (plan, source) in zip(self._sized(tokens), self._plans, strict=True):
             commands += fixed, plan(sources[source])
-        if logits:  # With none to give, nothing after the last layer's state matters.
+        if logits or work.taps:  # With none to give, nothing after the last layer's state matters.
             commands.append(_commands(self._last, tokens, logits))
         pool.run(b"".join(commands))
         sequences.commit()
-        return self._logits[:logits].copy()
+        hidden = [each[:tokens].copy() for each in self._hidden] if work.taps else []
+        return self._logits[:logits].copy(), hidden
 
 
 class Replayer:

@@ -4,20 +4,17 @@ import time
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from mlx_driver.backends.engine.budget import Budget
-from mlx_driver.backends.engine.sampling import Draw, Sampler
 from mlx_driver.backends.engine.sequence import Sequence
-from mlx_driver.backends.engine.speculation.proposer import Offer
+from mlx_driver.backends.engine.speculation.choosing import Vocabulary, draw_after
+from mlx_driver.backends.engine.speculation.proposer import Offer, Proposer
+from mlx_driver.backends.engine.speculation.record import TrackRecord
+from mlx_driver.backends.engine.speculation.store import Store
 from mlx_driver.backends.kv.state import Savepoint, State
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.runner import Runner
-from mlx_driver.backends.prefix_cache.prefix import SPAN, Keys
-from mlx_driver.backends.prefix_cache.tree import PrefixTree
+from mlx_driver.backends.prefix_cache.prefix import SPAN
 
 LONGEST_DRAFT = 8  # Unless the user says otherwise.
-TRIAL_EVERY = 32  # Offers between trial drafts, which keep the odds and the time current.
 
 
 @dataclass
@@ -30,34 +27,18 @@ class _Shadow:
     draft: list[int] = field(default_factory=list)
 
 
-def _keys(sequence: Sequence, stop: int) -> Keys:
-    return np.array(sequence.tokens[:stop], np.int64)
-
-
-class DraftModel:
-    """It samples with the target's random numbers, so the two agree wherever their odds do."""
-
-    sees_ahead = False
-
-    def __init__(
-        self, runner: Runner, tree: PrefixTree, budget: Budget, vocab_size: int, length: int | None
-    ) -> None:
-        self._runner, self._tree, self._budget = runner, tree, budget
-        self._sampler = Sampler(runner.ops)
+class DraftModel(Proposer):
+    def __init__(self, runner: Runner, store: Store, vocab_size: int, length: int | None) -> None:
+        self._runner, self._store = runner, store
         self._vocab_size = min(vocab_size, runner.vocab_size)  # Tables may be padded differently.
-        self._length = length
-        self._chance = 0.7  # That a drafted token is kept, given that those before it were.
-        self._seconds = 0.0  # For one drafted token.
+        self._vocabulary = Vocabulary(runner.ops, self._vocab_size, None)
+        self._record = TrackRecord(LONGEST_DRAFT, length, chains=True, shared=True)
         self._shadows: WeakKeyDictionary[Sequence, _Shadow] = WeakKeyDictionary()
-        self._rested = 0
 
     def offer(self, sequence: Sequence, pending: int) -> Offer:
-        self._rested += 1
-        insisted = self._length or 2 * (self._rested >= TRIAL_EVERY)
-        return Offer([self._chance] * (self._length or LONGEST_DRAFT), self._seconds, insisted)
+        return self._record.offer(sequence)
 
     def propose(self, asks: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        self._rested = 0
         feeds: dict[Sequence, Feed] = {}
         for sequence in asks:
             state = self._settled(sequence).state
@@ -68,7 +49,7 @@ class DraftModel:
             feeds[sequence] = Feed(state, known, int(caught_up))
         drafts: dict[Sequence, list[int]] = {}
         while feeds:
-            started, timed = time.perf_counter(), bool(drafts)
+            started, timed = time.perf_counter(), all(len(x.tokens) < 3 for x in feeds.values())
             tokens_drawn, feeds = self._step(feeds), {}
             for sequence, token in tokens_drawn.items():
                 shadow = self._shadows[sequence]
@@ -78,55 +59,44 @@ class DraftModel:
                 if len(shadow.draft) < asks[sequence]:
                     feeds[sequence] = Feed(shadow.state, [token], 1)
             if timed:
-                self._seconds += 0.2 * (time.perf_counter() - started - self._seconds)
+                self._record.timed(time.perf_counter() - started, 1)
+        if drafts:  # Until then it is still reading the prompt, and a trial goes on.
+            self._record.drafted(drafts)
         return drafts
 
     def finish(self, sequence: Sequence) -> None:
         if sequence in self._shadows:
             self._publish(sequence, self._settled(sequence), resumes=True)
             del self._shadows[sequence]
-            self._budget.trim()
+            self._store.budget.trim()
 
     def reset(self) -> None:
         self._shadows.clear()
-        self._tree.clear()
-        self._runner.pool.reset()
+        self._store.clear()
 
     def _step(self, feeds: dict[Sequence, Feed]) -> dict[Sequence, int]:
-        needs = [feed.state.needs(len(feed.tokens)) for feed in feeds.values()]
-        self._budget.make_room([sum(each) for each in zip(*needs, strict=True)], force=True)
+        self._store.make_room(((x.state, len(x.tokens)) for x in feeds.values()), force=True)
         logits = self._runner.forward(list(feeds.values()))
         draws = {
-            sequence: Draw(
-                rows[0],
-                sequence.job.generation.sampling,
-                sequence.sample,
-                sequence.position + len(self._shadows[sequence].draft),
-            )
+            sequence: draw_after(sequence, self._shadows[sequence].draft, rows[0])
             for sequence, rows in zip(feeds, logits.rows, strict=True)
             if rows
         }
-        if not draws:
-            return {}
-        drawn = self._sampler(logits.array[:, : self._vocab_size], list(draws.values()))
-        return {
-            key: max(token, 0) for key, token in zip(draws, drawn.tokens.tolist(), strict=False)
-        }
+        tokens = self._vocabulary.draw(logits.array, list(draws.values())) if draws else []
+        return dict(zip(draws, tokens, strict=True))
 
     def _settled(self, sequence: Sequence) -> _Shadow:
         """The sequence's shadow, with the part of its last draft that was rejected taken back."""
         shadow = self._shadows.get(sequence)
         if shadow is None:
-            state = self._tree.find(_keys(sequence, -1))
+            state = self._store.tree.find(sequence.keys(len(sequence.tokens) - 1))
             shadow = self._shadows[sequence] = _Shadow(state, state.length)
         if shadow.savepoint:
             length = shadow.savepoint.length
-            for drafted, actual in zip(shadow.draft, sequence.tokens[length:], strict=False):
-                self._chance += 0.05 * ((drafted == actual) - self._chance)
+            for drafted, actual in zip(shadow.draft, sequence.tokens[length:-1], strict=False):
                 if drafted != actual:
                     break
                 length += 1
-            length = max(min(length, len(sequence.tokens) - 1), shadow.savepoint.length)
             shadow.state.rewind(length, shadow.savepoint)
             shadow.savepoint, shadow.draft = None, []
         if shadow.state.length - shadow.published >= SPAN:
@@ -134,10 +104,5 @@ class DraftModel:
         return shadow
 
     def _publish(self, sequence: Sequence, shadow: _Shadow, resumes: bool) -> None:
-        state = shadow.state
-        saved = state.recurrent.snapshot() if state.recurrent and resumes else {}
-        self._tree.store(
-            _keys(sequence, state.length), state, {state.length: saved} if resumes else {}
-        )
-        shadow.published = state.length
-        state.slide(state.length)
+        self._store.publish(sequence.keys(shadow.state.length), shadow.state, resumes)
+        shadow.published = shadow.state.length

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from mlx_driver.backends.engine.job import Job
 from mlx_driver.backends.engine.sequence import Sequence
-from mlx_driver.backends.engine.speculation.proposer import Offer
+from mlx_driver.backends.engine.speculation.proposer import Offer, Proposer
 
 LONGEST_MATCH = 16
 LONGEST_GUESS = 24
@@ -135,7 +135,7 @@ class _Search:
         return matched, end
 
 
-class Lookup:
+class Lookup(Proposer):
     """Drafts from the prompt, the reply so far, and recent replies."""
 
     sees_ahead = True
@@ -165,6 +165,3 @@ class Lookup:
         if sequence.generated:
             start = max(len(sequence.job.prompt) - LONGEST_MATCH, 0)
             self._history.add(sequence.tokens[start:])
-
-    def reset(self) -> None:
-        pass

@@ -4,11 +4,12 @@ import re
 from importlib.util import find_spec
 
 from mlx_driver.utils.hub.checkpoint import Checkpoint
-from mlx_driver.utils.hub.model_files import load_error
+from mlx_driver.utils.hub.model_files import load_error, tensor_shapes
 from mlx_driver.utils.settings import Settings
 
 _EXTRA = ("mlx_vlm", "PIL", "pillow_heif")
 _ASSISTANT = re.compile("mtp|assistant|eagle|dflash|dspark", re.IGNORECASE)
+_HEAD_TENSOR = re.compile(r"(^|\.)(mtp[._]|eh_proj\.)")
 
 
 def is_assistant(drafter: Checkpoint) -> bool:
@@ -16,6 +17,13 @@ def is_assistant(drafter: Checkpoint) -> bool:
     config = drafter.config
     names = [config.get(key) for key in ("model_type", "speculators_model_type", "architectures")]
     return "dflash_config" in config or _ASSISTANT.search(str(names)) is not None
+
+
+def ships_head(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether the checkpoint holds the weights of an MTP head that could be used."""
+    if (settings.shards or 1) > 1 or settings.hostfile or not find_spec("mlx_vlm"):
+        return False
+    return any(map(_HEAD_TENSOR.search, tensor_shapes(checkpoint.weight_files)))
 
 
 def uses_vlm(checkpoint: Checkpoint, settings: Settings, drafter: Checkpoint | None = None) -> bool:

@@ -35,6 +35,10 @@ class Memo(Generic[Value]):
             self.nbytes -= size
             return value
 
+    def clear(self) -> None:
+        with self._lock:
+            self._entries, self.nbytes = {}, 0
+
     def put(self, key: bytes, value: Value, size: int) -> None:
         with self._lock:
             self.pop(key)
@@ -55,6 +59,10 @@ class Memos:
         total = min(free // SHARE, MOST_BYTES)
         self.layouts.budget, self.inputs.budget = total // 8, total // 2
         self.embeddings.budget = 3 * total // 8
+
+    def shed(self) -> None:
+        for memo in (self.inputs, self.embeddings):
+            memo.clear()
 
     def nbytes(self) -> int:
         return self.layouts.nbytes + self.inputs.nbytes + self.embeddings.nbytes
