@@ -142,9 +142,11 @@ def test_a_hybrids_sequences_of_unequal_lengths_share_one_pass(monkeypatch):
 def test_a_replay_leaves_forks_of_recurrent_state_alone():
     runner = start(build("qwen3_next"))
     runner.forward([Feed(state := runner.new_state(), TOKENS[:9], 0)])
-    twin = state.fork()
+    twin, saved, kept = state.fork(), state.recurrent.snapshot(), state.recurrent.caches[0][1]
+    before = [np.array(x) for x in (kept, *saved.values())]
     first, second = (runner.forward([Feed(each, TOKENS[9:12], 3)])[0] for each in (state, twin))
     assert np.array_equal(first, second)
+    assert all(map(np.array_equal, before, map(np.array, (kept, *saved.values()))))
 
 
 def test_cached_recurrent_state_of_another_shape_is_refused():

@@ -17,7 +17,7 @@ from mlx_driver.backends.device.layout import BLOCK, Indices
 
 
 class Span(NamedTuple):
-    """So many `queries` of a sequence, which stand at the last of its keys' positions [first, stop).
+    """`queries` of a sequence, which stand at the last of its keys' positions [first, stop).
 
     Paged, `keys` and `values` are the address that its table's entry for position 0 would have,
     and `places` are its blocks. Otherwise they are added to the addresses that `commands` is given.

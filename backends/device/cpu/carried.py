@@ -26,11 +26,12 @@ class Carried:
 
     slot: Slot
     used_as: tuple[int, ...] | None = None  # Its shape for one sequence.
+    in_place: bool = False  # Whether its kernel can write where it reads.
 
-    def use(self, shape: tuple[int, ...]) -> Slot:
+    def use(self, shape: tuple[int, ...], in_place: bool = False) -> Slot:
         if self.used_as is not None:
             raise Unrecordable("the model uses its recurrent state twice")
-        self.used_as = shape
+        self.used_as, self.in_place = shape, in_place
         return self.slot
 
     def advanced(self) -> "Advanced":
@@ -84,16 +85,20 @@ class StandIns:
 
 
 class Sequences:
-    """The recurrent arrays of one replay. Old ones are only read, since snapshots share them."""
+    """The recurrent arrays of one replay. Memory that a fork or a snapshot shares is only read."""
 
     def __init__(self, recorded: StandIns, caches: list[list[Any]], lengths: list[int]) -> None:
         self._caches, self._lengths = caches, lengths
         self._arrays: dict[Slot, list[tuple[mx.array, mx.array]]] = {}
         for carried in recorded.arrays:
             (layer, index), shape = carried.slot, (1, *(carried.used_as or ()))
-            self._arrays[carried.slot] = [
-                (_readable(own[layer].cache[index], shape), mx.zeros(shape)) for own in caches
-            ]
+            pairs = self._arrays[carried.slot] = []
+            for arrays in (own[layer].cache for own in caches):
+                x = arrays[index] = _readable(arrays[index], shape)
+                if carried.in_place:
+                    # This changes no bit. MLX copies for it only if something else holds the array.
+                    x = arrays[index] = x.at[(0,) * x.ndim].add(-0.0)
+                pairs.append((x, x if carried.in_place else mx.zeros(shape)))
         if self._arrays:
             mx.eval(list(self._arrays.values()))
 

@@ -71,7 +71,7 @@ def _scan(corrects: bool, q: Any, k: Any, v: Any, decay: Any, rate: Any, state: 
     y, command = empty(v.shape), recurrent.scan.bound((key_dim, corrects, decay.ndim == 4))
     if type(state) is Carried and length == 1:
         *places, (y_at, y_size) = [(x.pointer, x.size // batch * 4) for x in (*inputs, y)]
-        slot = state.use(held[1:])
+        slot = state.use(held[1:], in_place=True)
 
         def plan(sequences: Sequences) -> bytes:
             return b"".join(

@@ -13,6 +13,7 @@ from mlx_driver.backends.device.cpu.kernels.jit import kernel
 
 TOKENS, BAND = 264, 64  # The most in a task, and in a band: its sums are on the thread's stack.
 AHEAD = 8192  # The least bytes of weights being fetched ahead of their use.
+SCALES_AHEAD = 1024  # Scales are needed before their weights.
 MAX_EXPERTS = 4096
 SEGMENT = 24  # The bytes of an expert, the place of its first slot in the order, and their count.
 SIGNATURE = "pi" + "ppppp" + "ppi" + "i" * 7
@@ -147,7 +148,8 @@ class Task:
         if form.group:
             ratio = form.group * form.bits // 8 // form.scale_size
             for array in (self.scales, self.biases)[: 1 + form.affine]:
-                wanted += [array + at // ratio + 64 * line for line in range(-(-lines // ratio))]
+                ahead = array + at // ratio + SCALES_AHEAD
+                wanted += [ahead + 64 * line for line in range(-(-lines // ratio))]
         for place in range(places):
             for line in wanted[len(wanted) * place // places : len(wanted) * (place + 1) // places]:
                 line.prefetch(once)
