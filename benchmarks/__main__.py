@@ -14,7 +14,7 @@ import msgspec
 from benchmarks import chart, machine, report, texts
 from benchmarks.probes import PROBES
 from benchmarks.results import Conditions, Results, merge
-from benchmarks.schedule import PEERS, Schedule
+from benchmarks.schedule import PARTS, PEERS, Schedule
 from benchmarks.workloads import WORKLOADS
 from mlx_driver.arguments import positive
 
@@ -38,17 +38,21 @@ def _file(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    for flag, names in (("--only", [*WORKLOADS, *PROBES]), ("--peers", list(PEERS))):
-        add(flag, type=_among(names), default=names, metavar="A,B", help=", ".join(names))
-    add("--rounds", type=positive, default=3, help="default: 3; on a CPU, stock MLX runs once")
-    add("--full", action="store_true", help="give stock MLX the large sizes too: hours on a CPU")
+    work = [*PARTS, *WORKLOADS, *PROBES]
+    parts = f"parts or single rows; default: headline. {', '.join(work)}"
+    add("--only", type=_among(work), default=["headline"], metavar="A,B", help=parts)
+    add("--peers", type=_among(PEERS), default=list(PEERS), metavar="A,B", help=", ".join(PEERS))
+    add("--rounds", type=positive, help="default: 3, or 1 for tool-loop and for stock MLX on a CPU")
+    add("--full", action="store_true", help="give stock MLX every row: days on a CPU")
     add("--texts", choices=texts.SETS, default=texts.SETS[0], help="default: %(default)s")
     for flag, name in (
-        ("--model", "SmolLM2-135M"),
-        ("--larger-model", "SmolLM2-360M"),
-        ("--vision-model", "SmolVLM-256M"),
+        ("--model", "SmolLM2-1.7B-Instruct"),
+        ("--small-model", "SmolLM2-135M-Instruct"),
+        ("--medium-model", "SmolLM2-360M-Instruct"),
+        ("--large-model", "SmolLM3-3B"),
+        ("--vision-model", "SmolVLM-256M-Instruct"),
     ):
-        add(flag, default=f"HuggingFaceTB/{name}-Instruct", metavar="MODEL", help="%(default)s")
+        add(flag, default=f"HuggingFaceTB/{name}", metavar="MODEL", help="%(default)s")
     add = parser.add_argument_group("peers, which are skipped if missing").add_argument
     add("--llama-server", type=_file, default=shutil.which("llama-server"), metavar="PATH")
     add("--llama-dtype", choices=["bf16", "f16"], default="bf16", help="default: %(default)s")

@@ -34,7 +34,7 @@ def svg(results: Results) -> str:
     shapes, y = [_text(12, 10, title, 'font-weight="bold"')], 10 + LINE
     for number, (phase, colour) in enumerate(zip(PHASES, COLOURS, strict=True)):
         shapes += [_box(12 + 140 * number, y, 18, colour), _text(36 + 140 * number, y, phase)]
-    for workload in ("agent", "agent-small"):
+    for workload in ("agent", "agent-4-bit", "agent-small"):
         if workload not in results.workloads or not (bars := _phases(results, workload)):
             continue
         y += LINE + 12

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import mlx.core as mx
+
 from benchmarks.peers.base import ROOT, Failure, Unavailable
 
 _CONVERSIONS = {"4-bit": ("--quantize", "--q-bits", "4"), "float32": ("--dtype", "float32")}
@@ -44,10 +46,13 @@ def _derived(source: Path, name: str, make: Callable[[Path], object]) -> Path:
     return folder / name
 
 
-def _python(*arguments: object) -> None:
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+def python(*arguments: object) -> str:
+    """What another process of this interpreter prints."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     if done.returncode:
         raise Failure(done.stderr.strip().rpartition("\n")[2])
+    return done.stdout
 
 
 _originals: dict[Path, Path] = {}
@@ -55,7 +60,7 @@ _originals: dict[Path, Path] = {}
 
 def converted(model: Path, kind: str) -> Path:
     convert = ("-m", "mlx_lm", "convert", "--hf-path", model, *_CONVERSIONS[kind], "--mlx-path")
-    folder = _derived(model, kind, lambda path: _python(*convert, path))
+    folder = _derived(model, kind, lambda path: python(*convert, path))
     if kind == "4-bit":
         _originals[folder] = model
     return folder
@@ -69,14 +74,31 @@ def gguf(model: Path, dtype: str) -> Path:
         raise Unavailable("needs the `bench` dependency group") from None
     if model in _originals:
         model, dtype = _originals[model], "q4_0"
-    return _derived(model, f"{dtype}.gguf", lambda path: write(model, path, dtype))
+
+    def make(path: Path) -> None:
+        write(model, path, dtype)
+        mx.clear_cache()
+
+    return _derived(model, f"{dtype}.gguf", make)
 
 
 def random(kind: str, *sizes: str) -> Path:
     builder = ROOT / "tests/tiny_models.py"
     return _derived(
-        builder, "".join((kind, *sizes)), lambda path: _python(builder, kind, path, *sizes)
+        builder, "".join((kind, *sizes)), lambda path: python(builder, kind, path, *sizes)
     )
+
+
+def shaped(name: str, tokenizer: Path) -> Path:
+    """Random weights in one of the real shapes, with another model's tokenizer."""
+    from benchmarks import shapes
+
+    def make(path: Path) -> None:
+        shapes.build(shapes.SHAPES[name], tokenizer, path)
+        mx.clear_cache()
+
+    recipe = hashlib.sha256(Path(shapes.__file__).read_bytes()).hexdigest()[:8]
+    return _derived(tokenizer, f"{name}-{recipe}", make)
 
 
 def one_tile(model: Path) -> Path:

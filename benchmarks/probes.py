@@ -8,6 +8,7 @@ import tempfile
 import timeit
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +19,7 @@ from benchmarks.peers.driver import Pipe
 from benchmarks.peers.libraries import CLIENT, tsx
 from benchmarks.results import Readings, reading
 from benchmarks.texts import Ruler, Texts
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Model
 
 
 def bandwidth(model: Path, texts: Texts) -> dict[str, Readings]:
@@ -38,7 +39,7 @@ def _footprint(model: Path, texts: Texts) -> tuple[int, int]:
         peer = Pipe(Setup(model, Path(scratch)))
         try:
             peer.start()
-            WORKLOADS["larger"].run(peer, texts, Ruler(model))
+            WORKLOADS["16-bit"].run(peer, texts, Ruler(model))
             peak, stats = peer.peak_memory(), peer.call("stats")
         finally:
             peer.stop()
@@ -73,22 +74,51 @@ def client(model: Path, texts: Texts) -> dict[str, Readings]:
     }
 
 
-PROBES: dict[str, tuple[str, Callable[[Path, Texts], dict[str, Readings]]]] = {
-    "bandwidth": ("a matrix-vector product over 512 MiB, best of 20", bandwidth),
-    "memory": (
+def precision(model: Path, texts: Texts) -> dict[str, Readings]:
+    lines = models.python("-m", "benchmarks.precision", model).splitlines()
+    return {
+        peer: {"divergence": reading(float(nats) * 1000, "millinats")}
+        for peer, nats in map(str.split, lines[-2:])
+    }
+
+
+def steps(model: Path, texts: Texts) -> dict[str, Readings]:
+    lines = models.python("-m", "benchmarks.steps", model).splitlines()
+    pairs = (line.rpartition(": ") for line in lines if line.startswith("step of"))
+    return {"driver": {name: reading(float(seconds), "s") for name, _, seconds in pairs}}
+
+
+class Probe(NamedTuple):
+    about: str
+    measure: Callable[[Path, Texts], dict[str, Readings]]
+    model: Model = "main"
+
+
+_DIVERGENCE = "mean KL divergence from a float32 run, on prose and on code"
+_STEPS = "a forward pass after 1,000 tokens, median of 9"
+PROBES = {
+    "bandwidth": Probe("a matrix-vector product over 512 MiB, best of 20", bandwidth, "tiny"),
+    "memory": Probe(
         "peak after 512 tokens in and 32 out, less KV and the interpreter (a tiny model's peak)",
         memory,
     ),
-    "client": (
+    "precision": Probe(f"16 bits: {_DIVERGENCE}", precision),
+    "precision-4-bit": Probe(f"4 bits: {_DIVERGENCE}", precision, "4-bit"),
+    "steps": Probe(f"16 bits: {_STEPS}", steps),
+    "steps-4-bit": Probe(f"4 bits: {_STEPS}", steps, "4-bit"),
+    "client": Probe(
         "the Node client's own benchmark on a tiny model, paired rounds on 9 pairs of drivers",
         client,
+        "tiny",
     ),
-    "ways-in": (
+    "ways-in": Probe(
         "the Python client and `serve` beside the raw pipe, in paired rounds, speculation off",
         overhead.on_the_model,
+        "small",
     ),
-    "ways-in-tiny": (
+    "ways-in-tiny": Probe(
         "the same on a tiny model, where their share of the work is as large as it gets",
         overhead.on_a_tiny_model,
+        "tiny",
     ),
 }

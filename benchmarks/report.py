@@ -6,7 +6,7 @@ from benchmarks.results import Reading, Results, Section
 from benchmarks.targets import TARGETS
 
 UNEQUAL_WORK = 0.1  # A larger difference in tokens generated is stated beside the ratio.
-PLAIN_DECODE = ("decode", "4-bit", "4-bit-small", "larger", "larger-small")
+PLAIN_DECODE = "16-bit 4-bit medium medium-4-bit large large-4-bit hybrid decode decode-4-bit"
 
 
 def figure(value: float) -> str:
@@ -49,7 +49,7 @@ def _bandwidth(results: Results) -> Iterator[str]:
     if not (limit := results.median("bandwidth", "read", "machine")):
         return
     rows = []
-    for name in PLAIN_DECODE:
+    for name in PLAIN_DECODE.split():
         for peer in ("driver", "llama-server", "mlx-lm"):
             if rate := results.median(name, "greedy", peer):
                 read = rate.value * results.workloads[name].weight_bytes / 1e9
@@ -64,6 +64,8 @@ def _targets(results: Results) -> Iterator[str]:
     for target in TARGETS:
         against = target.against_metric or target.against
         applies = target.device in ("", results.conditions.device)
+        if target.workload not in results.workloads:
+            continue
         if not (applies and (readings := target.readings(results))):
             where = "" if applies else f" on a {target.device.upper()}"
             missing.append(f"{target.label}{where} ({against})")
@@ -75,10 +77,12 @@ def _targets(results: Results) -> Iterator[str]:
         if unequal and not target.against_metric:
             verdict += f" ({ours.generated} tokens against {theirs.generated})"
         goal = f"{'at most ' * target.at_most}{target.goal:g}x"
+        each = target.by_round(results)
+        spread = f"{figure(min(each))} to {figure(max(each))}" if each[1:] else ""
         figures = _amount(ours), _amount(theirs), f"{figure(ratio)}x", goal
-        rows.append([target.label, against, *figures, verdict])
+        rows.append([target.label, against, *figures, verdict, spread])
     yield "## Targets"
-    yield _table("work|against|driver|peer|ratio|target|result", rows)
+    yield _table("work|against|driver|peer|ratio|target|result|ratio by round", rows)
     if missing:
         yield f"Not measured: {'; '.join(missing)}."
 

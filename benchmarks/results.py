@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from benchmarks.peers.base import Answer
 
-Unit = Literal["s", "tok/s", "MB", "GB/s", "x"]
+Unit = Literal["s", "tok/s", "MB", "GB/s", "x", "millinats"]
 
 
 class Reading(Struct):

@@ -33,6 +33,20 @@ PEERS: dict[str, type[Peer]] = {
     "mlx-lm-server-blas": servers.MlxServerWithBlas,
     "mlx-vlm": libraries.StockVlm,
 }
+# Each part takes minutes. Their result files merge into one report.
+PARTS = {
+    "headline": "bandwidth 16-bit 4-bit agent agent-4-bit",
+    "features": "start-up long-prefix batch shared-prefix rewrite extract prose beams steps "
+    "steps-4-bit memory",
+    "sizes": "medium medium-4-bit agent-medium large large-4-bit tool-loop",
+    "shapes": "experts experts-mxfp4 hybrid",
+    "accuracy": "precision precision-4-bit",
+    "stock": "agent-small agent-stock start-up-small prefill decode decode-4-bit beams-small "
+    "overhead overhead-batch hybrid-small image image-small",
+    "clients": "agent-clients client ways-in ways-in-tiny",
+}
+PARTS["all"] = " ".join([*WORKLOADS, *PROBES])
+ROUNDS = 3
 HYBRID = "--hidden=512", "--layers=8", "--heads=4", "--dtype=bfloat16"
 # It shares no words with the prompts, so it leaves nothing to reuse or to draft from.
 WARM_UP = Ask([texts.message("system", "Hi"), texts.message("user", "Count: 1 2")], 3)
@@ -46,7 +60,8 @@ class Schedule:
         self._cpu = results.conditions.device == "cpu"
 
     def run(self) -> None:
-        for name in self._args.only:
+        chosen = (name for part in self._args.only for name in PARTS.get(part, part).split())
+        for name in dict.fromkeys(chosen):
             if name in PROBES:
                 self._probe(name)
             else:
@@ -60,10 +75,11 @@ class Schedule:
             return
         section = self._results.workloads[name] = Section(workload.about)
         section.peers = {peer: Series() for peer in peers if peer in args.peers}
-        for number in range(args.rounds):
+        rounds = args.rounds or (1 if workload.once else ROUNDS)
+        for number in range(rounds):
             for peer, series in list(section.peers.items())[:: -1 if number % 2 else 1]:
                 once = self._cpu and PEERS[peer].slow_on_cpu and not workload.quick
-                if series.skipped or series.failed or (once and number != args.rounds // 2):
+                if series.skipped or series.failed or (once and number != rounds // 2):
                     continue
                 with self._recording(name, peer, series), tempfile.TemporaryDirectory() as scratch:
                     model = self._model(workload.model)
@@ -81,11 +97,12 @@ class Schedule:
                         running.stop()
 
     def _probe(self, name: str) -> None:
-        about, measure = PROBES[name]
+        about, measure, model = PROBES[name]
         section = self._results.workloads[name] = Section(about, peers={"driver": Series()})
-        with self._recording(name, "driver", section.peers["driver"]):
-            measured = measure(self._model("main"), self._texts)
+        with self._recording(name, "driver", shown := section.peers["driver"]):
+            measured = measure(self._model(model), self._texts)
             section.peers = {peer: Series([readings]) for peer, readings in measured.items()}
+            shown.rounds = [{f"{p} {k}": v for p, own in measured.items() for k, v in own.items()}]
 
     @contextmanager
     def _recording(self, name: str, peer: str, series: Series) -> Iterator[None]:
@@ -114,13 +131,16 @@ class Schedule:
 
     def _model(self, kind: Model) -> Path:
         args = self._args
-        ways: dict[Model, Callable[[], Path]] = {
+        ways: dict[str, Callable[[], Path]] = {
             "main": lambda: models.locate(args.model),
-            "4-bit": lambda: models.converted(self._model("main"), "4-bit"),
-            "larger": lambda: models.locate(args.larger_model),
+            "small": lambda: models.locate(args.small_model if self._cpu else args.model),
+            "medium": lambda: models.locate(args.medium_model),
+            "large": lambda: models.locate(args.large_model),
             "tiny": lambda: models.random("llama"),
-            "hybrid": lambda: models.random("hybrid", *HYBRID),
+            "tiny-hybrid": lambda: models.random("hybrid", *HYBRID),
             "vision": lambda: models.locate(args.vision_model),
             "one-tile": lambda: models.one_tile(self._model("vision")),
         }
-        return ways[kind]()
+        if kind.endswith("4-bit"):
+            return models.converted(ways[kind.removesuffix("4-bit")[:-1] or "main"](), "4-bit")
+        return ways[kind]() if kind in ways else models.shaped(kind, ways["main"]())

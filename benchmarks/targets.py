@@ -27,6 +27,13 @@ class Target:
     def ratio(self, ours: Reading, theirs: Reading) -> float:
         return theirs.value / ours.value if ours.unit == "s" else ours.value / theirs.value
 
+    def by_round(self, results: Results) -> list[float]:
+        """Peers take turns, so each round's two readings were taken side by side."""
+        peers = results.workloads[self.workload].peers
+        ours = peers[self.peer].readings(self.metric)
+        theirs = peers[self.against].readings(self.against_metric or self.metric)
+        return list(map(self.ratio, ours, theirs)) if len(ours) == len(theirs) else []
+
     def met(self, ratio: float) -> bool:
         return ratio <= self.goal if self.at_most else ratio >= self.goal
 
@@ -44,21 +51,49 @@ def _own(label: str, goal: float, workload: str, metric: str) -> Target:
     return Target(label, goal, workload, metric, "driver", against_metric="first token, cold")
 
 
+def _beside_llama(label: str, workload: str, prefill: float, decode: float) -> list[Target]:
+    return [
+        Target(f"{label}, prefill", prefill, workload, "prefill", _LLAMA, device="cpu"),
+        Target(f"{label}, decode", decode, workload, "greedy", _LLAMA, device="cpu"),
+        Target(f"{label}, peak memory", 1, workload, "peak memory", _LLAMA, at_most=True),
+    ]
+
+
 _OFF, _BLAS, _OPS = "driver-no-speculation", "mlx-lm-server-blas", "driver-stock-ops"
+_LLAMA = "llama-server"
 
 TARGETS = [
-    *_sizes("agent run", 2, "agent", "total", "mlx-lm-server"),
-    *_sizes("agent run", 2, "agent", "total", _BLAS, "cpu"),
-    *_sizes("agent run", 1, "agent", "total", "llama-server", "cpu"),
-    *_sizes("agent run", 20, "agent", "total", "mlx-lm", "cpu"),
-    *_sizes("agent run", 20, "agent", "total", "mlx-lm-uncached", "cpu"),
+    *_beside_llama("16 bits", "16-bit", 1.4, 1.1),
+    *_beside_llama("4 bits", "4-bit", 2, 1.6),
+    Target("agent run, 16 bits", 2.5, "agent", "total", _LLAMA, device="cpu"),
+    Target("agent run, 4 bits", 2.5, "agent-4-bit", "total", _LLAMA, device="cpu"),
+    *_beside_llama("medium model, 16 bits", "medium", 1.4, 1.1),
+    *_beside_llama("medium model, 4 bits", "medium-4-bit", 2, 1.6),
+    Target("medium model, agent run", 2.5, "agent-medium", "total", _LLAMA, device="cpu"),
+    *_beside_llama("large model, 16 bits", "large", 1.4, 1.1),
+    *_beside_llama("large model, 4 bits", "large-4-bit", 2, 1.6),
+    Target("tool loop", 1, "tool-loop", "overall", _LLAMA, device="cpu"),
+    Target("speculation, tool loop", 0.97, "tool-loop", "decode", _OFF),
+    *_beside_llama("mixture of experts", "experts", 1, 1),
+    *_beside_llama("mixture of experts, mxfp4", "experts-mxfp4", 1, 1),
+    *_beside_llama("hybrid", "hybrid", 1, 1),
+    Target("divergence, 16 bits", 2, "precision", "divergence", "mlx-lm", at_most=True),
+    Target("divergence, 4 bits", 2, "precision-4-bit", "divergence", "mlx-lm", at_most=True),
+    *(
+        Target(f"agent run{note}", goal, workload, "total", against, device=device)
+        for workload, note in (("agent-stock", ", small model"), ("agent-small", ", small size"))
+        for goal, against, device in (
+            (2, "mlx-lm-server", ""),
+            (2, _BLAS, "cpu"),
+            (20, "mlx-lm", "cpu"),
+            (20, "mlx-lm-uncached", "cpu"),
+        )
+    ),
     Target("agent run", 4, "agent", "total", "mlx-lm", device="gpu"),
     Target("cold prefill", 18, "prefill", "prefill", "mlx-lm", device="cpu"),
     Target("plain decode", 4.5, "decode", "greedy", "mlx-lm", device="cpu"),
     Target("plain decode, top-p", 4.5, "decode", "top-p", "mlx-lm", device="cpu"),
-    *_sizes("plain decode, 4-bit", 4.5, "4-bit", "greedy", "mlx-lm", "cpu"),
-    *_sizes("cold prefill, larger model", 18, "larger", "prefill", "mlx-lm", "cpu"),
-    *_sizes("plain decode, larger model", 4.5, "larger", "greedy", "mlx-lm", "cpu"),
+    Target("plain decode, 4-bit", 4.5, "decode-4-bit", "greedy", "mlx-lm", device="cpu"),
     Target("plain decode", 1.1, "decode", "greedy", "mlx-lm", device="gpu"),
     Target("cold prefill", 1, "prefill", "prefill", "mlx-lm", device="gpu"),
     Target("rewrite", 2.5, "rewrite", "decode", "mlx-lm", device="gpu"),
@@ -66,9 +101,9 @@ TARGETS = [
     Target("decode, GPU code on a tiny model", 1.1, "overhead", "greedy", "mlx-lm", _OPS),
     Target("prefill, GPU code on a tiny model", 1, "overhead", "prefill", "mlx-lm", _OPS),
     Target("8 at once, shared prefix", 2, "shared-prefix", "throughput", "mlx-lm-server"),
-    Target("8 at once, shared prefix", 2, "shared-prefix", "throughput", _BLAS, device="cpu"),
+    Target("8 at once, shared prefix", 2, "shared-prefix", "throughput", _LLAMA, device="cpu"),
     Target("8 at once", 3, "batch", "throughput", "driver-serial"),
-    Target("spawn to capabilities", 2, "start-up", "serving", "mlx-lm"),
+    Target("spawn to capabilities", 2, "start-up-small", "serving", "mlx-lm"),
     Target(
         "peak memory",
         1.2,
@@ -99,6 +134,8 @@ TARGETS = [
         for workload, note in (("ways-in", ""), ("ways-in-tiny", ", tiny model"))
         for metric in ("1 at once", "8 at once")
     ),
-    Target("agent run through the Python client", 0.97, "agent", "total", "driver", "python"),
-    Target("agent run through serve", 0.95, "agent", "total", "driver", "serve"),
+    Target(
+        "agent run through the Python client", 0.97, "agent-clients", "total", "driver", "python"
+    ),
+    Target("agent run through serve", 0.95, "agent-clients", "total", "driver", "serve"),
 ]

@@ -1,7 +1,8 @@
 """What is timed, at which size, and on which peers.
 
 Each round of each peer has a new process and an empty cache folder, so nothing is remembered from
-another round. A peer that is slow on a CPU gets the small sizes, and the driver runs those too.
+another round. Stock MLX is too slow on a CPU for the main model, so it meets the driver on a small
+one. On a GPU that is the main model too.
 """
 
 import json
@@ -11,17 +12,36 @@ from functools import partial
 from time import perf_counter
 from typing import Literal
 
-from benchmarks import agent
+from benchmarks import agent, tool_loop
 from benchmarks.peers.base import Answer, Ask, Failure, Peer
 from benchmarks.results import Reading, Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
-Model = Literal["main", "4-bit", "larger", "tiny", "hybrid", "vision", "one-tile"]
+Model = Literal[
+    "main",
+    "4-bit",
+    "small",
+    "small-4-bit",
+    "medium",
+    "medium-4-bit",
+    "large",
+    "large-4-bit",
+    "qwen3-30b-a3b",
+    "gpt-oss-20b",
+    "qwen3.5-4b",
+    "tiny",
+    "tiny-hybrid",
+    "vision",
+    "one-tile",
+]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`too_slow` are the peers that join on a GPU or with --full. `quick` gives all every round."""
+    """`too_slow` are the peers that join on a GPU or with --full. `quick` gives all every round.
+
+    One that takes minutes runs `once`, unless rounds are asked for.
+    """
 
     about: str
     run: Callable[[Peer, Texts, Ruler], Readings]
@@ -33,6 +53,7 @@ class Workload:
     parallel: int = 1
     started: bool = True
     quick: bool = False
+    once: bool = False
 
 
 def _decoding(*answers: Answer) -> Reading:
@@ -76,6 +97,11 @@ def prefill(peer: Peer, texts: Texts, ruler: Ruler, *, tokens: int, reply: int =
     if peak := peer.peak_memory():
         readings["peak memory"] = reading(peak / 1e6, "MB")
     return readings
+
+
+def plain(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
+    peer.settle()
+    return prefill(peer, texts, ruler, tokens=488, reply=32)
 
 
 def long_prefix(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
@@ -163,117 +189,134 @@ STOCK = "mlx-lm mlx-lm-server"
 BLAS = "mlx-lm-server-blas"
 SPECULATING = f"{FAST} driver-no-speculation"
 
+PLAIN = "about 512 tokens in, 32 out, speculation off, once it is idle"
+AGENT = "2,000-token system prompt with tools, 12 turns, 4 parallel side requests, one restart"
+
+
+def _plain(about: str, model: Model) -> Workload:
+    return Workload(f"{about}: {PLAIN}", plain, FAST, model=model)
+
+
+def _agent(about: str, model: Model, peers: str = FAST, too_slow: str = "") -> Workload:
+    run = partial(agent.run, system=2000, turns=12, side_tokens=32)
+    about = f"{about}: {AGENT}"
+    return Workload(about, run, peers, too_slow, model, speculate=True, durable=True, parallel=4)
+
+
+def _speculating(about: str, run: Callable[[Peer, Texts, Ruler], Readings]) -> Workload:
+    return Workload(f"4 bits: {about}", run, SPECULATING, "mlx-lm", "4-bit", speculate=True)
+
+
 WORKLOADS = {
-    "agent": Workload(
-        "2,000-token system prompt with tools, 12 turns, 4 parallel side requests, one restart",
-        partial(agent.run, system=2000, turns=12, side_tokens=32),
-        f"{FAST} {BLAS} python serve",
-        f"{STOCK} driver-no-speculation node mlx-lm-uncached",
-        speculate=True,
-        durable=True,
-        parallel=4,
+    "16-bit": _plain("16 bits", "main"),
+    "4-bit": _plain("4 bits (llama-server: q4_0)", "4-bit"),
+    "agent": _agent("16 bits", "main", FAST, f"{STOCK} driver-no-speculation"),
+    "agent-4-bit": _agent("4 bits", "4-bit", FAST, f"{STOCK} driver-no-speculation"),
+    "start-up": Workload(
+        "4 bits: from spawn until it serves (the driver: capabilities)",
+        start_up,
+        f"{FAST} cli",
+        model="4-bit",
+        started=False,
     ),
+    "long-prefix": Workload(
+        "4 bits: 2,000-token prefix and a question, speculation off; model load excluded",
+        long_prefix,
+        FAST,
+        STOCK,
+        "4-bit",
+        durable=True,
+    ),
+    "batch": Workload(
+        "4 bits: 8 short requests at once, 48 tokens each, speculation off",
+        partial(concurrent, prefix=4, tokens=48),
+        f"{FAST} driver-serial",
+        "mlx-lm-server",
+        "4-bit",
+        parallel=8,
+    ),
+    "shared-prefix": Workload(
+        "4 bits: 8 requests at once with a cold 256-token prefix, 32 tokens each",
+        partial(concurrent, prefix=256, tokens=32),
+        FAST,
+        "mlx-lm-server",
+        "4-bit",
+        speculate=True,
+        parallel=8,
+    ),
+    "rewrite": _speculating("2 passages copied with one word changed", rewrite),
+    "extract": _speculating(
+        "3 records of 7 fields under a schema (mlx-lm is only asked for JSON)", extract
+    ),
+    "prose": _speculating("3 free texts of 80 tokens", prose),
+    "beams": Workload(
+        "4 bits: 20 beams, 32 tokens (mlx-lm: a loop without a cache)",
+        partial(beams, width=20, tokens=32),
+        "driver",
+        "mlx-lm",
+        "4-bit",
+    ),
+    "medium": _plain("the medium model, 16 bits", "medium"),
+    "medium-4-bit": _plain("the medium model, 4 bits", "medium-4-bit"),
+    "agent-medium": _agent("the medium model, 16 bits", "medium"),
+    "large": _plain("the large model, 16 bits", "large"),
+    "large-4-bit": _plain("the large model, 4 bits", "large-4-bit"),
+    "tool-loop": Workload(
+        "the large model, 4 bits: 11 tools, 5 turns of real replies of up to 400 tokens",
+        partial(tool_loop.run, turns=5, tokens=400),
+        SPECULATING,
+        model="large-4-bit",
+        speculate=True,
+        once=True,
+    ),
+    "experts": _plain("12 layers of Qwen3-30B-A3B, random 4-bit weights", "qwen3-30b-a3b"),
+    "experts-mxfp4": _plain("8 layers of gpt-oss-20b, random mxfp4 experts", "gpt-oss-20b"),
+    "hybrid": _plain("Qwen3.5-4B, random 4-bit weights", "qwen3.5-4b"),
+    "agent-stock": _agent("the small model", "small", f"driver {BLAS}", f"{STOCK} mlx-lm-uncached"),
+    "agent-clients": _agent("the small model", "small", "driver node python serve"),
     "agent-small": Workload(
-        "200-token system prompt, 3 turns, 2 parallel side requests, one restart",
+        "the small model: 200-token system prompt, 3 turns, 2 parallel side requests, one restart",
         partial(agent.run, system=200, turns=3, side_tokens=12),
-        f"{FAST} node python serve mlx-lm",
+        f"{FAST} mlx-lm",
         f"{BLAS} mlx-lm-server mlx-lm-uncached",
+        "small",
         speculate=True,
         durable=True,
         parallel=2,
     ),
-    "start-up": Workload(
-        "from spawn until it serves (the driver: capabilities; mlx-lm: import and `load`)",
+    "start-up-small": Workload(
+        "the small model: from spawn until it serves (mlx-lm: import and `load`)",
         start_up,
         f"{FAST} cli mlx-lm",
+        model="small",
         started=False,
         quick=True,
     ),
     "prefill": Workload(
-        "a cold prompt of about 512 tokens",
+        "the small model: a cold prompt of about 512 tokens",
         partial(prefill, tokens=488),
         f"{FAST} mlx-lm",
         f"{BLAS} mlx-lm-server",
+        "small",
     ),
     "decode": Workload(
-        "48 tokens after a short prompt, speculation off",
+        "the small model: 48 tokens after a short prompt, speculation off",
         partial(decode, tokens=48, top_p=True),
-        f"{FAST} node mlx-lm",
+        f"{FAST} mlx-lm",
         f"{BLAS} mlx-lm-server",
+        "small",
     ),
-    "long-prefix": Workload(
-        "2,000-token prefix and a question, speculation off; model load excluded",
-        long_prefix,
-        FAST,
-        f"{STOCK} {BLAS}",
-        durable=True,
-    ),
-    "batch": Workload(
-        "8 short requests at once, 48 tokens each, speculation off",
-        partial(concurrent, prefix=4, tokens=48),
-        f"{FAST} driver-serial",
-        f"{BLAS} mlx-lm-server",
-        parallel=8,
-    ),
-    "shared-prefix": Workload(
-        "8 requests at once with a cold 256-token prefix, 32 tokens each",
-        partial(concurrent, prefix=256, tokens=32),
-        f"{FAST} {BLAS}",
-        "mlx-lm-server",
-        speculate=True,
-        parallel=8,
-    ),
-    "rewrite": Workload(
-        "2 passages copied with one word changed",
-        rewrite,
-        SPECULATING,
-        "mlx-lm",
-        speculate=True,
-    ),
-    "extract": Workload(
-        "3 records of 7 fields under a schema (mlx-lm has none, and is only asked for JSON)",
-        extract,
-        SPECULATING,
-        "mlx-lm",
-        speculate=True,
-    ),
-    "prose": Workload("3 free texts of 80 tokens", prose, SPECULATING, "mlx-lm", speculate=True),
-    "beams": Workload(
-        "20 beams, 32 tokens (mlx-lm: a loop without a cache)",
-        partial(beams, width=20, tokens=32),
-        "driver",
-        "mlx-lm",
+    "decode-4-bit": Workload(
+        "the small model, 4 bits: 32 tokens after a short prompt, speculation off",
+        partial(decode, tokens=32),
+        f"{FAST} mlx-lm",
+        model="small-4-bit",
     ),
     "beams-small": Workload(
-        "4 beams, 3 tokens (mlx-lm: a loop without a cache)",
+        "the small model: 4 beams, 3 tokens (mlx-lm: a loop without a cache)",
         partial(beams, width=4, tokens=3),
         "driver mlx-lm",
-    ),
-    "4-bit": Workload(
-        "4-bit weights (llama-server: q4_0): about 512 tokens in, 64 out, speculation off",
-        partial(prefill, tokens=488, reply=64),
-        FAST,
-        "mlx-lm",
-        model="4-bit",
-    ),
-    "4-bit-small": Workload(
-        "4-bit weights: 32 tokens after a short prompt, speculation off",
-        partial(decode, tokens=32),
-        "driver mlx-lm",
-        model="4-bit",
-    ),
-    "larger": Workload(
-        "the larger model: about 512 tokens in, 32 out, speculation off",
-        partial(prefill, tokens=488, reply=32),
-        FAST,
-        "mlx-lm",
-        model="larger",
-    ),
-    "larger-small": Workload(
-        "the larger model: about 32 tokens in, 12 out, speculation off",
-        partial(prefill, tokens=8, reply=12),
-        "driver mlx-lm",
-        model="larger",
+        model="small",
     ),
     "overhead": Workload(
         "a tiny random model, where Python's time per step dominates: 512 tokens out",
@@ -289,11 +332,11 @@ WORKLOADS = {
         model="tiny",
         parallel=8,
     ),
-    "hybrid": Workload(
+    "hybrid-small": Workload(
         "a random Qwen3-Next of 8 layers of 512: about 256 tokens in, 32 out, speculation off",
         partial(prefill, tokens=166, reply=32),
         "driver mlx-lm",
-        model="hybrid",
+        model="tiny-hybrid",
     ),
     "image": Workload(
         "a 768x512 image in all its tiles, and 2 follow-up questions",

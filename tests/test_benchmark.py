@@ -7,7 +7,16 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import mlx.core as mx
+import numpy as np
 import pytest
+from mlx_lm.utils import load_model
+
+from benchmarks import precision, shapes
+from benchmarks.probes import PROBES
+from benchmarks.schedule import PARTS
+from benchmarks.targets import TARGETS
+from benchmarks.workloads import WORKLOADS
 
 PEERS = ("driver", "mlx-lm", "mlx-lm-server")
 
@@ -27,7 +36,8 @@ def run(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmark")
     done = benchmark(
         folder,
-        *("--model", tiny("llama"), "--texts", "tuning", "--rounds", 1, "--only", "agent-small"),
+        *("--model", tiny("llama"), "--small-model", tiny("llama")),
+        *("--texts", "tuning", "--rounds", 1, "--only", "agent-small"),
         *("--full", "--peers", ",".join([*PEERS, "llama-server"])),
         *("--json", folder / "run.json", "--svg", folder / "run.svg"),
     )
@@ -66,3 +76,33 @@ def test_a_later_file_replaces_rows_and_each_ratio_is_judged(run):
     verdicts = {row[2]: row[5:8] for row in rows if "agent run, small size" in row}
     assert verdicts["mlx-lm"] == ["15.0x", "20x", "NOT MET"]
     assert verdicts["mlx-lm-server"] == ["3.00x", "2x", "met"]
+
+
+def test_every_row_is_in_one_part_and_every_target_has_a_row():
+    listed = [name for part, names in PARTS.items() if part != "all" for name in names.split()]
+    assert sorted(listed) == sorted([*WORKLOADS, *PROBES])
+    assert {target.workload for target in TARGETS} <= set(listed)
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gpt-oss-20b"])
+def test_llama_cpp_gets_the_very_weights_of_a_random_model(name, tiny, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    from benchmarks import gguf_file
+
+    sizes = ["hidden_size", "intermediate_size", "moe_intermediate_size"]
+    config = shapes.SHAPES[name] | dict.fromkeys(sizes, 128) | {"num_hidden_layers": 2}
+    shapes.build(config | {"vocab_size": 320}, Path(tiny("llama")), tmp_path / "model")
+    gguf_file.write(tmp_path / "model", tmp_path / "model.gguf", "bf16")
+    written = {each.name: each for each in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    mlp, ours = load_model(tmp_path / "model")[0].layers[1].mlp, written["blk.1.ffn_up_exps.weight"]
+    up = (mlp.get("switch_mlp") or mlp.experts).up_proj
+    expected = mx.dequantize(up.weight, up.scales, up.get("biases"), up.group_size, 4, up.mode)
+    got = gguf.dequantize(ours.data, ours.tensor_type)
+    assert got.std() > 0.05
+    np.testing.assert_allclose(got, np.array(expected.astype(mx.float32)), rtol=2**-6, atol=2e-3)
+
+
+def test_divergence_is_zero_for_a_shift_and_known_for_a_coin():
+    fair, biased = np.zeros((1, 2), np.float32), np.log([[0.75, 0.25]], dtype=np.float32)
+    assert precision.divergence([fair], [fair + 3]) == pytest.approx(0, abs=1e-12)
+    assert precision.divergence([fair], [biased]) == pytest.approx(np.log(4 / 3) / 2)

@@ -4,10 +4,12 @@ import os
 import re
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
+import psutil
 from msgspec import Struct
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -32,6 +34,7 @@ class Ask(Struct):
     logit_bias: dict[int, float] = {}
     image: str | None = None
     beams: int = 1
+    tools: list[dict[str, Any]] = []
 
 
 class Answer(Struct):
@@ -43,6 +46,7 @@ class Answer(Struct):
     prompt_tokens: int
     cached_tokens: int
     generated: int
+    message: dict[str, Any] | None = None  # With reasoning and calls, if the peer parses them.
 
 
 class Setup(Struct, frozen=True):
@@ -88,6 +92,13 @@ class Peer(ABC):
             self._process = None
             process.kill()
             process.communicate()
+
+    def settle(self) -> None:
+        """Wait until the process has been idle a while, as a service is between two requests."""
+        process, before = psutil.Process(self.process.pid), -1.0
+        while (used := sum(process.cpu_times()[:2])) > before + 0.1:
+            before = used
+            time.sleep(1.5)
 
     def peak_memory(self) -> int | None:
         """Resident bytes at their highest. Only Linux tells this of a running process."""

@@ -21,9 +21,22 @@ def options(ask: Ask, speculate: bool) -> dict[str, Any]:
         "seed": 1,
         "num_beams": ask.beams,
         "speculate": speculate,
-    }
+    } | ({"stream_tool_calls": True} if ask.tools else {})
     schema = {"response_format": {"type": "json_schema", "schema": ask.schema}}
     return chosen | schema if ask.schema else chosen
+
+
+def _message(events: list[Any]) -> dict[str, Any]:
+    def text(kind: str) -> str:
+        return "".join(event["text"] for event in events if event["type"] == kind)
+
+    calls = [
+        {"id": event["call_id"], "function": {key: event[key] for key in ("name", "arguments")}}
+        for event in events
+        if event["type"] == "tool_call"
+    ]
+    said = {"content": text("text"), "reasoning_content": text("reasoning"), "tool_calls": calls}
+    return {"role": "assistant", **said}
 
 
 class Pipe(Framed):
@@ -56,13 +69,14 @@ class Pipe(Framed):
                     "id": number,
                     "method": "chat",
                     "messages": ask.messages,
+                    "tools": ask.tools or None,
                     "images": [ask.image] if ask.image else [],
                     "options": options(ask, self.setup.speculate and self.speculates),
                 }
                 for number, ask in enumerate(asks)
             ]
         )
-        texts = [""] * len(asks)
+        events: list[list[Any]] = [[] for _ in asks]
         firsts: dict[int, float] = {}
         answers: dict[int, Answer] = {}
         while len(answers) < len(asks):
@@ -70,10 +84,12 @@ class Pipe(Framed):
             number, now = event["id"], perf_counter() - start
             if event["type"] != "progress":
                 firsts.setdefault(number, now)
-                texts[number] += event.get("text", "")
+                events[number].append(event)
             if event["type"] == "done":
-                counts = (event[f"{kind}_tokens"] for kind in ("prompt", "cached", "generation"))
-                answers[number] = Answer(texts[number], firsts[number], now, *counts)
+                kinds, said = ("prompt", "cached", "generation"), _message(events[number])
+                prompt, cached, generated = (event[f"{kind}_tokens"] for kind in kinds)
+                times = firsts[number], now
+                answers[number] = Answer(said["content"], *times, prompt, cached, generated, said)
         return [answers[number] for number in range(len(asks))]
 
     def _send(self, requests: list[dict[str, Any]]) -> None:
@@ -123,4 +139,5 @@ class CommandLine(Peer):
         counts = re.search(r"prompt (\d+) tokens \((\d+) cached\).*reply (\d+) tokens", self.log)
         if not counts:
             raise self.died()
-        return [Answer(text.decode(), first, last, *map(int, counts.groups()))]
+        prompt, cached, generated = map(int, counts.groups())
+        return [Answer(text.decode(), first, last, prompt, cached, generated)]

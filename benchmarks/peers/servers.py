@@ -167,7 +167,10 @@ class LlamaServer(Server):
 
     def extras(self, ask: Ask, lane: int) -> dict[str, Any]:
         schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": ask.schema}}
-        return {"id_slot": lane, "seed": 1} | ({"response_format": schema} if ask.schema else {})
+        # Left unparsed, thinking and calls stay in the history of a template that prints neither.
+        raw = {"chat_template_kwargs": {"xml_tools": ask.tools}, "reasoning_format": "none"}
+        own = {"id_slot": lane, "seed": 1} | (raw if ask.tools else {})
+        return own | ({"response_format": schema} if ask.schema else {})
 
     def restart(self) -> None:
         self._slot(0, "save")

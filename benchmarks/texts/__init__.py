@@ -78,12 +78,15 @@ class Texts(Struct):
     image_questions: list[str]
 
     @property
-    def system(self) -> str:
-        tools = [
+    def functions(self) -> list[dict[str, Any]]:
+        return [
             {"name": name, "description": tool.description, "parameters": tool.schema()}
             for name, tool in self.tools.items()
         ]
-        return f"{self.rules}\nTools:\n{json.dumps(tools, indent=1)}"
+
+    @property
+    def system(self) -> str:
+        return f"{self.rules}\nTools:\n{json.dumps(self.functions, indent=1)}"
 
 
 def load(name: str) -> Texts:
