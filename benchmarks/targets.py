@@ -72,7 +72,7 @@ TARGETS = [
     Target("medium model, agent run", 2.5, "agent-medium", "total", _LLAMA, device="cpu"),
     *_beside_llama("large model, 16 bits", "large", 1.4, 1.1),
     *_beside_llama("large model, 4 bits", "large-4-bit", 2, 1.6),
-    Target("tool loop", 1, "tool-loop", "overall", _LLAMA, device="cpu"),
+    Target("tool loop, decode", 1.6, "tool-loop", "decode", _LLAMA, device="cpu"),
     Target("speculation, tool loop", 0.97, "tool-loop", "decode", _OFF),
     *_beside_llama("mixture of experts", "experts", 1, 1),
     *_beside_llama("mixture of experts, mxfp4", "experts-mxfp4", 1, 1),

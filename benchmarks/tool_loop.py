@@ -8,11 +8,12 @@ from benchmarks.results import Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
 _RESULT = "Result: "
+_THINK = "<think>\n"  # Left to choose, the model thinks on one peer and not on another.
 
 
 def run(peer: Peer, texts: Texts, _: Ruler, *, turns: int, tokens: int) -> Readings:
     # The first paragraph of the rules describes calls for a model that has no syntax of its own.
-    history = [message("system", texts.rules.partition("\n\n")[2] + "\nThink before you act.")]
+    history = [message("system", texts.rules.partition("\n\n")[2])]
     tools = [{"type": "function", "function": tool} for tool in texts.functions]
     answers: list[Answer] = []
     for turn in texts.turns[:turns]:
@@ -21,13 +22,12 @@ def run(peer: Peer, texts: Texts, _: Ruler, *, turns: int, tokens: int) -> Readi
             result, _newline, user = user.removeprefix(_RESULT).partition("\n")
             history += [message("tool", result) | {"tool_call_id": call["id"]} for call in calls]
         history.append(message("user", user))
-        answers.append(answer := peer.one(Ask(history, tokens, tools=tools)))
+        answers.append(answer := peer.one(Ask(history, tokens, tools=tools, primer=_THINK)))
         history.append(answer.message or message("assistant", answer.text))
     first, *later = answers
     generated, waited = sum(x.generated for x in answers), sum(x.first for x in answers)
     seconds = sum(x.last for x in answers)
     return {
-        "overall": reading(generated / seconds, "tok/s", *answers),
         "decode": reading(generated / (seconds - waited), "tok/s", *answers),
         "first token, first turn": reading(first.first, "s", first),
         "first token, later turns": reading(sum(x.first for x in later) / len(later), "s", *later),

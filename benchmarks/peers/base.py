@@ -34,6 +34,7 @@ class Ask(Struct):
     logit_bias: dict[int, float] = {}
     image: str | None = None
     beams: int = 1
+    primer: str = ""  # The reply starts with this.
     tools: list[dict[str, Any]] = []
 
 

@@ -70,6 +70,7 @@ class Pipe(Framed):
                     "method": "chat",
                     "messages": ask.messages,
                     "tools": ask.tools or None,
+                    "primer": ask.primer or None,
                     "images": [ask.image] if ask.image else [],
                     "options": options(ask, self.setup.speculate and self.speculates),
                 }

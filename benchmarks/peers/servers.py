@@ -53,8 +53,9 @@ class Server(Peer):
     def chat(self, asks: list[Ask], start: float) -> list[Answer]:
         connections = []
         for lane, ask in enumerate(asks, len(asks) > 1):
+            primer = [{"role": "assistant", "content": ask.primer}]
             body = {
-                "messages": ask.messages,
+                "messages": ask.messages + primer * bool(ask.primer),
                 "max_tokens": ask.max_tokens,
                 "temperature": ask.temperature,
                 "top_p": ask.top_p,

@@ -89,8 +89,8 @@ def scan(
     for top in c.range(0, dim, ROWS):
         rows = [c.index * dim + top + row for row in range(ROWS)]
         state = [[Variable(x) for x in vectors(before, row)] for row in rows]
-        for at in range(0, ROWS * key_dim * 4, 64):
-            (before + rows[0] * (key_dim * 4) + (AHEAD + at)).prefetch()
+        for line in range(0, ROWS * key_dim * 4, 64):
+            (before + rows[0] * (key_dim * 4) + (AHEAD + line)).prefetch()
         for token in c.range(sequence * length, (sequence + 1) * length):
             own, shared = token * heads + head, token * key_heads + head // (heads // key_heads)
             query, key = vectors(q, shared), vectors(k, shared)
