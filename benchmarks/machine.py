@@ -28,7 +28,7 @@ def hardware() -> str:
 
 def versions(llama_server: Path | None) -> dict[str, str]:
     found = {"Python": platform.python_version()}
-    for package in ("mlx-driver", "mlx", "mlx-lm", "mlx-vlm"):
+    for package in ("mlx-driver", "mlx", "mlx-lm", "mlx-vlm", "onnxruntime"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     if llama_server:

@@ -101,6 +101,14 @@ def shaped(name: str, tokenizer: Path) -> Path:
     return _derived(tokenizer, f"{name}-{recipe}", make)
 
 
+def bert_gguf(model: Path, dtype: str) -> Path:
+    try:
+        from benchmarks.gguf_bert import write
+    except ModuleNotFoundError:
+        raise Unavailable("needs the `bench` dependency group") from None
+    return _derived(model, f"{dtype}.gguf", lambda path: write(model, path, dtype))
+
+
 def one_tile(model: Path) -> Path:
     """The same vision model, set to look at an image as one tile and not as a dozen."""
 

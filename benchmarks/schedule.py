@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks import models, texts
-from benchmarks.peers import clients, driver, libraries, servers
+from benchmarks.peers import clients, driver, embedders, libraries, servers
 from benchmarks.peers.base import Ask, Failure, Peer, Setup, Unavailable
 from benchmarks.probes import PROBES
 from benchmarks.report import figure
@@ -32,6 +32,11 @@ PEERS: dict[str, type[Peer]] = {
     "mlx-lm-server": servers.MlxServer,
     "mlx-lm-server-blas": servers.MlxServerWithBlas,
     "mlx-vlm": libraries.StockVlm,
+    "driver-embed": embedders.Driver,
+    "driver-embed-bf16": embedders.NarrowDriver,
+    "onnxruntime": embedders.Onnx,
+    "onnxruntime-unbatched": embedders.UnbatchedOnnx,
+    "llama-server-embed": embedders.LlamaServer,
 }
 # Each part takes minutes. Their result files merge into one report.
 PARTS = {
@@ -123,8 +128,8 @@ class Schedule:
 
     def _peer(self, name: str, setup: Setup) -> Peer:
         args, kind = self._args, PEERS[name]
-        if kind is servers.LlamaServer:
-            return servers.LlamaServer(setup, args.llama_server, args.llama_dtype, args.llama_args)
+        if issubclass(kind, servers.LlamaServer | embedders.LlamaServer):
+            return kind(setup, args.llama_server, args.llama_dtype, args.llama_args)
         if kind is servers.MlxServerWithBlas:
             return servers.MlxServerWithBlas(setup, args.blas)
         return kind(setup)
@@ -139,6 +144,7 @@ class Schedule:
             "tiny": lambda: models.random("llama"),
             "tiny-hybrid": lambda: models.random("hybrid", *HYBRID),
             "vision": lambda: models.locate(args.vision_model),
+            "embedder": lambda: models.locate(embedders.MODEL),
             "one-tile": lambda: models.one_tile(self._model("vision")),
         }
         if kind.endswith("4-bit"):

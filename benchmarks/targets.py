@@ -122,6 +122,17 @@ TARGETS = [
     *_sizes("image, first token", 5, "image", "first token, cold", "mlx-vlm", "cpu"),
     _own("image, follow-up", 20, "image", "first token, follow-up"),
     _own("image, follow-up, small size", 20, "image-small", "first token, follow-up"),
+    *(
+        Target(f"embedding, {metric}", 2, "embed", metric, against, "driver-embed", device="cpu")
+        for metric in ("paragraphs", "one short text")
+        for against in ("onnxruntime", "onnxruntime-unbatched", "llama-server-embed")
+        if (metric, against) != ("one short text", "onnxruntime-unbatched")
+    ),
+    Target(
+        *("four continuations in 1.2x the prompt's time", 0.833, "score", "four continuations"),
+        against="driver",
+        against_metric="prompt alone",
+    ),
     Target("Node client, 1 stream", 0.97, "client", "1 at once", "driver", "node"),
     Target("Node client, 8 streams", 0.97, "client", "8 at once", "driver", "node"),
     *(

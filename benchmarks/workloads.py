@@ -12,7 +12,7 @@ from functools import partial
 from time import perf_counter
 from typing import Literal
 
-from benchmarks import agent, tool_loop
+from benchmarks import agent, retrieval, tool_loop
 from benchmarks.peers.base import Answer, Ask, Failure, Peer
 from benchmarks.results import Reading, Readings, reading
 from benchmarks.texts import Ruler, Texts, message
@@ -33,6 +33,7 @@ Model = Literal[
     "tiny-hybrid",
     "vision",
     "one-tile",
+    "embedder",
 ]
 
 
@@ -337,6 +338,18 @@ WORKLOADS = {
         partial(prefill, tokens=166, reply=32),
         "driver mlx-lm",
         model="tiny-hybrid",
+    ),
+    "embed": Workload(
+        "all-MiniLM-L6-v2: one short text, and 2,000 paragraphs of mixed lengths in one call",
+        retrieval.embed,
+        "driver-embed driver-embed-bf16 onnxruntime onnxruntime-unbatched llama-server-embed",
+        model="embedder",
+        started=False,
+    ),
+    "score": Workload(
+        "a new prompt of 1,000 tokens, alone and with four continuations of 10, medians of 5",
+        retrieval.score,
+        "driver",
     ),
     "image": Workload(
         "a 768x512 image in all its tiles, and 2 follow-up questions",
