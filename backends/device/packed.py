@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
@@ -60,6 +61,9 @@ class TextPasses:
 
     def __init__(self, fixed_shapes: bool = False) -> None:
         self._fixed_shapes = fixed_shapes
+
+    def prepare(self, model: nn.Module) -> None:
+        """Lay the model's weights out as this device would have them."""
 
     def score_bytes(self, tokens: int) -> int:
         """The most that one head's attention takes in a pass."""

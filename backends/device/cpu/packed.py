@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
+import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +24,7 @@ from mlx_driver.backends.device.cpu.recording import (
     launch_on,
 )
 from mlx_driver.backends.device.cpu.tensor import adopt, dense, empty
+from mlx_driver.backends.device.cpu.transposed import transpose_layers
 from mlx_driver.backends.device.packed import Model, Packed, TextPasses, Tokens, tokens_of
 from mlx_driver.utils import log
 
@@ -123,6 +125,9 @@ class CpuTextPasses(TextPasses):
         """With `rounded`, attention multiplies in bfloat16."""
         self._rounded = rounded
         self._programs: dict[int, _Program | None] = {}
+
+    def prepare(self, model: nn.Module) -> None:
+        transpose_layers(model)
 
     def score_bytes(self, tokens: int) -> int:
         return 0

@@ -65,6 +65,7 @@ class EncoderRunner(Runner):
         heads = config["num_attention_heads"]
         self.footprint = _Footprint(model, ops, self.pool, self._passes, heads)
         self._types = config.get("type_vocab_size", 1)
+        self._passes.prepare(model)
         ops.prefill_chunk = self._passes.chunk
 
     def forward(self, feeds: list[Feed], draws: mx.array | None = None) -> Logits:
