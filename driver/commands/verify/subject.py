@@ -36,6 +36,8 @@ class Subject:
         described = driver.result("capabilities")
         self.chats: bool = described["features"]["apply_chat_template"]
         self.sees: bool = described["model_kind"] == "vlm"
+        self.methods: list[str] = described["methods"]
+        self.length: int = described["features"]["model_max_length"]
 
     def need_template(self) -> None:
         if not self.chats:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from mlx_driver.commands.verify import agent, recording, refusals, text
+from mlx_driver.commands.verify import agent, recording, refusals, scores, text
 from mlx_driver.commands.verify.agreement import default_tolerance
+from mlx_driver.commands.verify.encoder import Encoder
 from mlx_driver.commands.verify.outcome import Outcome, Skip, attempt
 from mlx_driver.commands.verify.provenance import Provenance, provenance
 from mlx_driver.commands.verify.replies import PATIENCE
@@ -61,6 +62,10 @@ class Suite:
             self._weight_files = subject.checkpoint.weight_files
             if self.tolerance is None:
                 self.tolerance = default_tolerance(subject.checkpoint, self._settings)
+            if "generate" not in subject.methods:
+                self._add(Outcome("load", "pass", "an encoder"))
+                self._run_encoder(subject, Encoder(subject, self.tolerance), record, replay)
+                return
             ties = (
                 f"may part at a tie within {self.tolerance}" if self.tolerance else "must be equal"
             )
@@ -70,6 +75,7 @@ class Suite:
                 self._check(name, partial(check, subject))
             if subject.sees:
                 self._check("image", partial(agent.image, subject, self.tolerance))
+            self._check("scores", partial(scores.scores, subject, self.tolerance))
             runs = Runs(subject, self.tolerance)
             self._check("cold", runs.cold)
             self._check("batched", runs.batched)
@@ -79,15 +85,34 @@ class Suite:
                 again = partial(recording.replay, replay, subject, self.provenance, self.tolerance)
                 self._check("replay", again)
             if record:
-                self._check("record", partial(self._record, record, subject, runs))
-            with suppress(DriverError):  # Asked last, since some shortcuts are probed on first use.
-                self.engine = subject.driver.model.stats(timeout=PATIENCE).engine
+                self._record(lambda: recording.record(record, subject, runs, self.provenance))
+            self._note_engine(subject)
         self._check("warm from memory", partial(self._warm, runs))
 
-    def _record(self, path: Path, subject: Subject, runs: Runs) -> str:
+    def _run_encoder(
+        self,
+        subject: Subject,
+        encoder: Encoder,
+        record: Path | None,
+        replay: recording.Recording | None,
+    ) -> None:
+        for name, check in encoder.checks.items():
+            self._check(name, check)
+        if replay:
+            self._check("replay", partial(recording.replay_rows, replay, encoder, self.provenance))
+        if record:
+            self._record(lambda: recording.record_rows(record, encoder, self.provenance))
+        self._note_engine(subject)
+
+    def _note_engine(self, subject: Subject) -> None:
+        with suppress(DriverError):  # Asked last, since some shortcuts are probed on first use.
+            self.engine = subject.driver.model.stats(timeout=PATIENCE).engine
+
+    def _record(self, save: Callable[[], str]) -> None:
         if any((each.check, each.status) == ("replay", "fail") for each in self.outcomes):
-            raise Skip("the replay failed, so nothing was saved")
-        return recording.record(path, subject, runs, self.provenance)
+            self._add(Outcome("record", "skip", "the replay failed, so nothing was saved"))
+        else:
+            self._check("record", save)
 
     def _warm(self, runs: Runs) -> str:
         if self._settings.cache_memory == 0:
