@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests import tiny_encoders
-from tests.conftest import PATHS
+from tests.conftest import PATHS, SMOL
 from tests.host import Host, user
 from tests.tiny_encoders import LENGTH, QUERY, TEXTS
 
@@ -56,6 +57,13 @@ def test_each_family_gives_what_sentence_transformers_gives(encoder, kind, path)
         found = results(host, kind)
     assert found == pytest.approx(np.array(RECORDED[kind]), rel=2e-4, abs=2e-4)
     assert "cannot be recorded" not in host.stderr
+
+
+def test_bfloat16_is_close_to_float32(encoder):
+    with Host(encoder("xlm-roberta"), "--dtype", "bfloat16") as host:
+        assert results(host, "xlm-roberta") == pytest.approx(
+            np.array(RECORDED["xlm-roberta"]), abs=0.02
+        )
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3-reranker"])
@@ -224,3 +232,12 @@ def test_published_models_give_the_figures_of_their_cards():
         long = host.ask("rerank", query=query, documents=["", "word " * 600])
     assert scores == pytest.approx([8.607138, -4.320078], abs=1e-4)
     assert "documents[1], with the query, has 610 tokens" in long.error
+
+
+def test_the_example_answers_from_the_right_file(tmp_path):
+    (tmp_path / "pets.md").write_text("# Pets\n\nThe office cat is called Biscuit.\n")
+    (tmp_path / "it.md").write_text("\ufeff# IT\r\n\r\nPrint less.\r\n\r\nThe wifi is Harbour.\r\n")
+    example = Path(__file__).parents[1] / "examples" / "ask_docs.py"
+    command = [sys.executable, example, tmp_path, "What is the wifi called?", SMOL]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert output.endswith(f"Source: {tmp_path / 'it.md'}:5\n")

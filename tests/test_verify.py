@@ -15,6 +15,7 @@ from mlx_driver.commands.verify.agreement import compare
 from mlx_driver.commands.verify.outcome import Failure
 from mlx_driver.commands.verify.replies import Done, Reply
 from mlx_driver.utils.protocol.events import Alternative, Logprob
+from tests import tiny_encoders
 from tests.host import command
 
 SHORTCUTS = {"batched", "speculative", "warm from a file", "warm from memory"}
@@ -85,7 +86,7 @@ def test_a_sound_model_passes_with_a_table_and_a_report(tiny, recorded):
     used = result.report["engine"]
     assert all(name in engine for name in (used["device"], used["attention"], *used["shortcuts"]))
     assert [row.partition("  ")[0] for row in rows] == list(result.detail)
-    assert summary == "17 passed, 0 failed, 0 skipped"
+    assert summary == "18 passed, 0 failed, 0 skipped"
 
 
 def test_a_recurrent_16_bit_model_passes_and_leaves_the_cache_folder_alone(tiny, tmp_path):
@@ -203,7 +204,7 @@ Escaper.text = lambda self, text, **_: text
 
 def test_a_lax_driver_fails_the_checks_of_requests(faulty):
     expected = {"text stays text", "roles", "budgets", "temperatures", "overflow", "seeds"}
-    assert faulty(LAX).failed == expected
+    assert faulty(LAX).failed == expected | {"scores"}
 
 
 CARELESS = """
@@ -311,3 +312,37 @@ def test_replies_may_part_only_at_a_near_tie_and_only_with_a_tolerance():
     ]:
         with pytest.raises(Failure):
             compare(cold, reply(*tokens), tolerance)
+
+
+MISSCORED = """
+from mlx_driver.backends.engine.scoring import Scorer
+
+read = Scorer.read
+Scorer.read = lambda self, logits: read(self, logits * 2)
+"""
+
+
+def test_scores_that_generation_would_not_give_fail(faulty):
+    assert faulty(MISSCORED).failed == {"scores"}
+
+
+LEAKY = """
+import sys
+
+if "verify" not in sys.orig_argv:
+    from mlx_driver.backends.model.encoder.runner import EncoderRunner
+
+    encode = EncoderRunner.encode
+    EncoderRunner.encode = lambda *given: (rows := encode(*given)) + rows.std(axis=0)
+"""
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "bert-reranker"])
+def test_an_encoder_passes_unless_its_texts_affect_each_other_or_it_has_changed(tmp_path, kind):
+    model, saved = tiny_encoders.build(kind, tmp_path), tmp_path / "results.json"
+    assert not Verified(model, "--record", saved).failed
+    (tmp_path / "sitecustomize.py").write_text(LEAKY)
+    leaky = Verified(model, "--replay", saved, env={"PYTHONPATH": str(tmp_path)})
+    assert ("batched" in leaky.failed, "replay" in leaky.failed) == (True, False)
+    edit_json(model / "config.json", norm_eps=1.0, layer_norm_eps=1.0)
+    assert Verified(model, "--replay", saved).failed == {"replay"}

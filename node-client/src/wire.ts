@@ -18,6 +18,7 @@ export const OPTION_NAMES = [
   "response_format",
   "tool_choice",
   "parallel_tool_calls",
+  "verbatim",
   "stream_tool_calls",
   "overflow",
   "max_reasoning_tokens",
@@ -98,6 +99,7 @@ export interface Options {
     (JsonSchemaFormat | JsonObjectFormat | RegexFormat | LarkFormat | TextFormat) | null;
   tool_choice?: ("auto" | "none" | "required") | NamedTool;
   parallel_tool_calls?: boolean | null;
+  verbatim?: boolean;
   stream_tool_calls?: boolean;
   overflow?: "drop_oldest" | "error";
   max_reasoning_tokens?: number | null;
@@ -272,6 +274,8 @@ export interface Limits {
   image_bytes?: number;
   image_pixels?: number;
   schema_bytes?: number;
+  schema_parts?: number;
+  schema_branches?: number;
   beams?: number;
   stop_strings?: number;
   stop_string_length?: number;

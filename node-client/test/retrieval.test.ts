@@ -3,7 +3,7 @@ import { createProviderRegistry, embedMany, rerank } from "ai";
 import { expect, test } from "vitest";
 import { client, python } from "../scripts/checkout.js";
 import { createMlx, mlx } from "../src/ai-sdk/index.js";
-import { eventually, failure, llama, newFolder, script, shared } from "./support.js";
+import { eventually, failure, greedy, llama, newFolder, script, shared } from "./support.js";
 
 const log: string[] = [];
 const standIn = {
@@ -67,4 +67,23 @@ const language = shared(llama);
 
 test("a language model has no rerank", async () => {
   expect((await failure(language().rerank("q", ["a"]))).code).toBe("unsupported");
+});
+
+test("real models embed, rerank and score, also through the AI SDK", async () => {
+  await using local = createMlx();
+  const query = "How many people live in Berlin?";
+  const documents = ["Berlin is well known for its museums.", "Berlin has 3.5 million people."];
+  const { embeddings } = await embedMany({
+    model: local.embeddingModel("sentence-transformers/all-MiniLM-L6-v2"),
+    values: ["This is an example sentence", query],
+  });
+  expect(embeddings.map(({ length }) => length)).toEqual([384, 384]);
+  expect(embeddings[0]?.[0]).toBeCloseTo(0.06766, 3);
+  const reranker = local.rerankingModel("cross-encoder/ms-marco-MiniLM-L6-v2");
+  const { ranking } = await rerank({ model: reranker, query, documents });
+  expect(ranking.map(({ originalIndex }) => originalIndex)).toEqual([1, 0]);
+  expect(ranking[1]?.score).toBeCloseTo(-4.32, 1);
+  const { text } = await language().complete("abc", greedy(3));
+  const { scores } = await language().score("abc", [text, "\n"]);
+  expect(scores.map((each) => each.greedy)).toEqual([true, false]);
 });

@@ -71,7 +71,10 @@ class Encoder:
         subject = self._subject
         vocabulary = subject.vocabulary
         special = {text for text, token in vocabulary.added_tokens.items() if token.special}
-        special -= {vocabulary.named_tokens.get("unk_token", "")}
+        # Ordinary text needs the unknown token, and any character that serves as padding.
+        special = {
+            x for x in special if len(x) > 1 and x != vocabulary.named_tokens.get("unk_token")
+        }
         ids = set(map(vocabulary.tokenizer.token_to_id, special))
         frame, spelled = (
             [token for token in subject.tokenize(text=text) if token in ids]
