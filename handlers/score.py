@@ -63,8 +63,8 @@ def handle(session: Session, request: Score, reply: Reply) -> None:
                 scoring=Scoring(kept, 1, [token for _, token in members]),
             )
 
-    batch = _Batch(reply, Result(ScoreResult(scores)), len(prompt.ids))
-    batch.start(jobs(), session.inbox.put)
+    batch = _Batch(reply, jobs(), session.inbox.put, Result(ScoreResult(scores)), len(prompt.ids))
+    batch.refill()
 
 
 def _prompt(language: Language, request: Score) -> tuple[str | None, Prompt]:
@@ -118,15 +118,19 @@ def _tokenized(language: Language, text: str | None, prompt: Prompt, given: str)
 class _Batch:
     """Submits a request's jobs a few at a time, and ends its reply after the last."""
 
-    def __init__(self, reply: Reply, result: Result, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        reply: Reply,
+        jobs: Iterator[Job],
+        submit: Callable[[Job], None],
+        result: Result,
+        prompt_tokens: int,
+    ) -> None:
         self.reply, self.ended = reply, False
+        self._jobs, self._submit = jobs, submit
         self._result, self._total = result, prompt_tokens
         self._lock = threading.Lock()
         self._open = self._done = 0
-
-    def start(self, jobs: Iterator[Job], submit: Callable[[Job], None]) -> None:
-        self._jobs, self._submit = jobs, submit
-        self._refill(0)
 
     def take(self, event: Event, record: Callable[[Finished], None]) -> None:
         if self.ended:
@@ -136,12 +140,12 @@ class _Batch:
             self.reply.send(Progress(event.stage, done, self._total))
         elif isinstance(event, Finished) and event.finish_reason != "cancelled":
             record(event)
-            self._refill(1)
+            self.refill(finished=1)
         elif isinstance(event, Finished | Error):
             self.ended = True
             self.reply.send(event)
 
-    def _refill(self, finished: int) -> None:
+    def refill(self, finished: int = 0) -> None:
         with self._lock:
             self._open -= finished
             while self._open < AT_ONCE and (job := next(self._jobs, None)):

@@ -116,6 +116,11 @@ def test_fewer_dimensions_are_the_first_ones_normalised_again(host):
     assert cut == pytest.approx(whole[:8] / np.linalg.norm(whole[:8]), abs=1e-6)
 
 
+def test_a_misplaced_or_camel_case_field_is_obeyed(host):
+    given = embedded(host, "a", promptName="query", options={"dimensions": 8})
+    assert np.array_equal(given, embedded(host, "a", prompt_name="query", dimensions=8))
+
+
 def test_a_text_that_spells_a_control_token_stays_text(host):
     ids = host.ask("tokenize", text="a[SEP]b").result["token_ids"]
     assert ids[1:-1] == list(b"a[SEP]b")

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests import oracle
+from tests import oracle, tiny_vision
 from tests.conftest import PATHS, SMOL, TEXT_KINDS
 from tests.host import Host, generate, user
 
@@ -129,3 +129,19 @@ def test_a_space_counts_the_same_on_either_side_of_the_boundary(driver):
     paris, tokyo = clean["scores"]
     assert typed["scores"] == [pytest.approx(paris), pytest.approx(tokyo)]
     assert (paris["greedy"], paris["token_count"], tokyo["greedy"]) == (True, 1, False)
+
+
+def test_a_continuation_is_scored_after_an_image(tmp_path):
+    model = tiny_vision.build("idefics3", tmp_path / "model")
+    fields = {"messages": [tiny_vision.showing(None, "What is it?")]}
+    with Host(model) as host:
+        for seed in (1, 2):
+            fields["images"] = [tiny_vision.picture(tmp_path, seed)]
+            reply = host.chat(
+                fields["messages"], fields, max_tokens=5, logprobs=0, prompt_logprobs=0
+            )
+            (score,) = host.ask("score", **fields, continuations=[reply.text]).result["scores"]
+            total = sum(entry["logprob"] for entry in reply.logprobs)
+            assert (score["logprob"], score["greedy"]) == (pytest.approx(total, abs=1e-3), True)
+    assert len(reply.prompt_logprobs) == reply.prompt_tokens
+    assert "".join(x["text"] for x in reply.prompt_logprobs if x).startswith("What is it?")

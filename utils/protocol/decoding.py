@@ -9,11 +9,13 @@ from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.protocol.requests import (
     METHODS,
     ConversationRequest,
+    Embed,
     Message,
     Part,
     PromptRequest,
     Request,
     RequestId,
+    Rerank,
     Score,
     Tokenize,
 )
@@ -69,6 +71,8 @@ def decode(value: dict[str, Any]) -> Request:
     kind = method(value)
     if issubclass(kind, PromptRequest):
         value = _respelled(value, kind.__struct_fields__)
+    elif kind in (Embed, Rerank):
+        value = options.flattened(value, kind.__struct_fields__)
     request = _convert(value, kind)
     if isinstance(request, ConversationRequest | Tokenize | Score) and request.messages:
         # Added last, so that an error names a message by its place in what the host sent.

@@ -41,6 +41,16 @@ def gather(request: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     return request | fields | {"options": found}, [k for k in options if _name(k) not in _KNOWN]
 
 
+def flattened(request: dict[str, Any], fields: tuple[str, ...]) -> dict[str, Any]:
+    """For a method that has no `options`: its fields, also from there and in camelCase."""
+    options = request.get("options")
+    found: dict[str, Any] = {}
+    for key, value in (*(options.items() if isinstance(options, dict) else ()), *request.items()):
+        if value is not None and (name := _name(key)) in fields:
+            _merge(found, {name: value})
+    return request | found
+
+
 def _name(key: str) -> str:
     name = _CAPITAL.sub("_", key).lower()
     return _NAMES.get(name, name)
