@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_driver.backends.engine.job import Job, Priority, Scoring
 from mlx_driver.backends.prefix_cache.cache_file import CacheFile
+from mlx_driver.backends.prefix_cache.prefix import common_length
 from mlx_driver.handlers import options
 from mlx_driver.handlers.finishing import OnFinish, Unasked
 from mlx_driver.handlers.prompts import Prompt, next_prefix
@@ -19,7 +20,7 @@ from mlx_driver.utils.protocol.events import Finished, Reply
 from mlx_driver.utils.protocol.requests import Chat, Generate, Message
 
 
-def _next_turn(language: Language, request: Chat, reply: Message) -> Job | None:
+def _next_turn(language: Language, request: Chat, last: list[int], reply: Message) -> Job | None:
     prefix = next_prefix(language, request, reply)
     return prefix and Job(
         prefix.ids,
@@ -28,6 +29,7 @@ def _next_turn(language: Language, request: Chat, reply: Message) -> Job | None:
         marks=prefix.marks,
         media=prefix.media,
         priority=Priority.IDLE,
+        builds_on=common_length(np.array(last), np.array(prefix.ids)),
     )
 
 
@@ -74,6 +76,6 @@ def start(session: Session, request: Chat | Generate, prompt: Prompt, reply: Rep
             )
         stream.send(event)
         if isinstance(request, Chat) and completed and settings.cache_memory != 0:
-            session.pauses.add(partial(_next_turn, language, request, stream.message))
+            session.pauses.add(partial(_next_turn, language, request, prompt.ids, stream.message))
 
     session.inbox.put(replace(job, listener=OnFinish(stream, finish)))

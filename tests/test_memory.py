@@ -174,8 +174,7 @@ REWRITING = (
 
 @pytest.mark.parametrize("kind", ["llama", "hybrid"])
 def test_a_pause_computes_the_history_as_the_next_turn_will_render_it(tiny, tmp_path, kind):
-    model = shutil.copytree(tiny(kind, layers=2), tmp_path / "model")
-    (model / "chat_template.jinja").write_text(REWRITING)
+    model = rewriting(tiny, kind, tmp_path)
     talk = [user("Tell me a long story.")]
     with Host(model) as host, Host(model, "--cache-memory", "0") as cold:
         talk += [assistant(host.chat(talk, max_tokens=200, speculate=False).text), user("More.")]
@@ -204,3 +203,121 @@ def test_scores_that_are_not_finite_fail_their_own_request_only(tiny, driver, tm
             answers = host.together(good + bad)
             assert [answer.text for answer in answers[:3]] == expected
             assert all("not finite" in a.error and not a.of_type("text") for a in answers[3:])
+
+
+# The device has room for 1,500 positions, whatever the driver reckons.
+SMALLER_THAN_RECKONED = f"""
+from mlx_driver.backends.model.runner import Runner
+
+run = Runner.run
+
+def failing(self, segments, *rest):
+    if self.pool.running_bytes > 1500 * self.pool.token_bytes:
+        raise RuntimeError({MESSAGES[0]!r})
+    return run(self, segments, *rest)
+
+Runner.run = failing
+"""
+
+
+def test_requests_that_fit_the_device_only_one_at_a_time_take_turns(driver, tiny):
+    model = tiny("llama", layers=2)
+    requests = [generate(prompt(i, 700), max_tokens=150, speculate=False) for i in range(2)]
+    with Host(model, launch=launcher(SMALLER_THAN_RECKONED)) as host:
+        texts = [answer.text for answer in host.together(requests)]
+        assert host.stats()["computed_tokens"] < 4 * 2 * 850
+        # These start again after each failure, and so get somewhere every time.
+        samples = host.generate(prompt(3, 1300), n=4, temperature=1, max_tokens=200)
+        assert "Insufficient Memory" in samples.error
+    assert texts == [answer.text for answer in driver(model).together(requests)]
+
+
+BAD_DRAFTS = """
+from mlx_driver.backends.engine.speculation.drafts import Drafts
+
+propose = Drafts.propose
+
+def failing(self, plan):
+    if any(task.keys[0] == 7 for task in plan):
+        raise ValueError("no draft")
+    propose(self, plan)
+
+Drafts.propose = failing
+"""
+
+
+def test_a_failure_while_a_step_is_planned_fails_only_its_own_request(tiny):
+    with Host(tiny("llama", layers=2), launch=launcher(BAD_DRAFTS)) as host:
+        good = host.send(**generate("go on", max_tokens=4000, speculate=False))
+        host.until(good, "text")
+        assert "no draft" in host.generate([7, 65]).error
+        host.cancel(good)
+        assert host.answer(good).finish_reason == "cancelled"
+
+
+def rewriting(tiny, kind, folder):
+    model = shutil.copytree(tiny(kind, layers=2), folder / "model")
+    (model / "chat_template.jinja").write_text(REWRITING)
+    return model
+
+
+def test_a_pause_does_not_bring_back_an_evicted_chat_at_the_cost_of_the_latest(tiny, tmp_path):
+    talks = [[user(bytes(prompt(seed, 2500)).decode())] for seed in (1, 2)]
+    with with_room_for(3500, rewriting(tiny, "llama", tmp_path), "llama") as host:
+        reply = host.together([chat(talk, max_tokens=30) for talk in talks])[1].text
+        computed = 0
+        while computed < (computed := host.stats()["computed_tokens"]):
+            time.sleep(0.7)
+        assert host.chat([*talks[1], assistant(reply), user("More.")]).cached_tokens > 2500
+
+
+SLOW_PAUSE = """
+import sys, time
+from mlx_driver.backends.engine.loop import Engine
+from mlx_driver.backends.engine.job import Priority
+
+commit = Engine._commit
+
+def slow(self, step, task, rows):
+    if task.job.priority is Priority.IDLE:
+        print("idle step", file=sys.stderr, flush=True)
+        while not self._inbox.closed:
+            time.sleep(0.01)
+    commit(self, step, task, rows)
+
+Engine._commit = slow
+"""
+
+
+def test_work_for_a_pause_does_not_hold_up_the_exit(tiny, tmp_path):
+    with Host(rewriting(tiny, "llama", tmp_path), launch=launcher(SLOW_PAUSE)) as host:
+        host.chat("Tell me a long story.", max_tokens=900, speculate=False)
+        while "idle step" not in host.stderr:
+            time.sleep(0.05)
+    assert host.stderr.count("idle step") == 1
+
+
+OTHER_CODE = """
+from mlx_driver.backends.model.runner import Runner
+Runner.layout = "of another version"
+"""
+
+
+def test_another_versions_file_needs_no_more_memory_than_its_prompt(tiny, tmp_path):
+    model, fields = tiny("sliding", layers=2), {"cache_path": str(tmp_path / "cache")}
+    talk = [system(bytes(prompt(6, 2500)).decode())]
+    with Host(model, launch=launcher(OTHER_CODE)) as host:
+        count = host.ask("cache_prefill", messages=talk, **fields).result["token_count"]
+    with with_room_for(3500, model, "sliding") as host:
+        assert host.chat([*talk, user("Hi")], fields).cached_tokens == count
+
+
+def test_asking_for_stats_does_not_keep_an_idle_driver_from_resting(tiny):
+    code = "from mlx_driver.backends.engine import budget, loop\nloop.REST = 0.3\n"
+    code += "budget.Budget.rest = lambda _: print('resting', flush=True)"
+    with Host(tiny("llama", layers=2), launch=launcher(code)) as host:
+        host.generate("a")
+        for _ in range(20):
+            host.stats()
+            time.sleep(0.05)
+        assert "resting" in host.stderr

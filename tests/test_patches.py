@@ -52,9 +52,10 @@ assert not [key for key, x in values.items() if after[key] is not x]
 assert now == interpreter, [(a, b) for a, b in zip(interpreter, now) if a != b]
 """
 HOOKED = """
-import sys
+import os, sys
 from mlx_driver.backends.model import patches
 patches.for_imports()
+assert os.environ["MLX_ENABLE_CACHE_THRASHING_CHECK"] == "0" and "mlx.core" not in sys.modules
 import mlx_lm.utils
 assert not {"transformers", "huggingface_hub"} & sys.modules.keys()
 mlx_lm.utils.create_model_card(sys.argv[1], None)

@@ -20,7 +20,7 @@ WINDOW = 40
 def new_pool(request):
     storage = Ops().storage
     if request.param == "cpu":
-        storage = pytest.importorskip("mlx_driver.backends.device.cpu.storage").CpuStorage
+        storage = pytest.importorskip("mlx_driver.backends.device.cpu.ops").CpuOps(False).storage
     return lambda *windows: StatePool([(LAYOUT, each) for each in windows], storage, None)
 
 

@@ -7,14 +7,16 @@ from collections import Counter
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache
 
+from mlx_driver.backends.device import attention
 from mlx_driver.backends.device.ops import Ops
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.mlx_lm import TextBackend
 from mlx_driver.backends.model.runner import Runner
-from tests.random_models import build
+from tests.random_models import build, error, stock_logits
 
 LAYERS = 12
 # These change only how an array's memory is described.
@@ -129,19 +131,15 @@ def test_an_agent_run_uses_a_bounded_set_of_shapes_where_new_ones_are_dear(monke
     (ops := Ops()).fixed_shapes = True
     runner = Runner(TextBackend(build("llama", num_hidden_layers=1, hidden_size=16)), ops)
     runner.probe.batches()
-    rng, attention, shapes, tokens = (
-        random.Random(0),
-        mx.fast.scaled_dot_product_attention,
-        set(),
-        set(),
-    )
+    rng, attend = random.Random(0), mx.fast.scaled_dot_product_attention
+    shapes, tokens = set(), set()
 
     def noting(q, k, v, **options):
         if isinstance(k, mx.array):
             shapes.add((q.shape, k.shape))
         else:
             tokens.add(q.shape)
-        return attention(q, k, v, **options)
+        return attend(q, k, v, **options)
 
     (state,) = started(runner, [1030])
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", noting)
@@ -151,3 +149,32 @@ def test_an_agent_run_uses_a_bounded_set_of_shapes_where_new_ones_are_dear(monke
     assert state.length > 3000
     assert len(shapes) <= 8
     assert len(tokens) <= 20
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_attention_that_mlx_does_not_fuse_holds_few_scores_at_once(monkeypatch, name, fixed_shapes):
+    (ops := Ops()).fixed_shapes = fixed_shapes
+    model, tokens = build(name, num_hidden_layers=2), [3 + at % 90 for at in range(150)]
+    expected, runner = stock_logits(model, tokens), Runner(TextBackend(model), ops)
+    monkeypatch.setattr(attention, "holds_scores", lambda dim: True)
+    monkeypatch.setattr(attention, "MOST_SCORES", most := 1024 * 9 if fixed_shapes else 999)
+    attend, sizes, state = mx.fast.scaled_dot_product_attention, [], runner.new_state()
+
+    def noting(q, k, v, **options):
+        sizes.extend([q.shape[1] * q.shape[2] * k.shape[2]] if isinstance(k, mx.array) else [])
+        return attend(q, k, v, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", noting)
+    for part in (slice(0, 80), slice(80, 150)):
+        logits = runner.forward([Feed(state, tokens[part], len(tokens[part]))])[0]
+        assert error(np.array(logits), expected[part]) < 1e-3
+    assert max(sizes) <= most
+
+
+def test_no_slice_of_the_pool_looks_like_mlx_lms_cache_to_cuda():
+    """MLX would decode from slot 0 of an array with a multiple of 256 slots, whatever the slice."""
+    (group,) = runner_for("llama").pool.groups
+    for capacity in (8, 64, 1000):
+        group.resize(capacity)
+        assert all(x.shape[2] % 256 for layer in group.storage.arrays for x in layer)

@@ -6,7 +6,8 @@ rows are gathered into padded batches of like lengths, so a step makes a few cal
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, product
 from typing import Any
 
 import mlx.core as mx
@@ -22,6 +23,47 @@ GATHERED_KEYS = 1 << 15  # The most that a batch copies, unless it is one row.
 ALIKE_KEYS = 256  # Up to here, padding is cheaper than one more call.
 FOLDED = 8  # The most queries that Metal's kernel for decoding takes.
 FEW_PACKED = 16  # Up to so many queries, unpacking keys costs more than attending to them.
+MOST_SCORES = 1 << 24  # The most that are held at once, where MLX has no fused kernel.
+
+
+def holds_scores(dim: int) -> bool:
+    """Whether MLX's attention over a prompt takes memory for every query and key."""
+    if mx.default_device() == mx.cpu:
+        return True
+    return dim not in (64, 72, 80, 96, 128) if mx.metal.is_available() else dim > 128
+
+
+def _attend(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    scale: float,
+    mask: Any,
+    sinks: mx.array | None,
+) -> mx.array:
+    """MLX's attention. Scores that would take gigabytes go a head and some queries at a time."""
+    attend = partial(mx.fast.scaled_dot_product_attention, scale=scale)
+    (_, heads, length, dim), count = queries.shape, keys.shape[2]
+    if length <= FEW_QUERIES or heads * length * count <= MOST_SCORES or not holds_scores(dim):
+        return attend(queries, keys, values, mask=mask, sinks=sinks)
+    step, tiles = max(MOST_SCORES // count, 1), list[mx.array]()
+    for head, start in product(range(heads), range(0, length, step)):
+        stop, shared = min(start + step, length), head * keys.shape[1] // heads
+        own = queries[:, head : head + 1, start:stop]
+        if tiles:  # MLX would otherwise begin many tiles before it finishes one.
+            (own,) = mx.depends([own], tiles[-1:])
+        causal = isinstance(mask, str)
+        seen = np.s_[:, shared : shared + 1, : count - causal * (length - stop)]
+        tiles.append(
+            attend(
+                own,
+                keys[seen],
+                values[seen],
+                mask=mask if causal else mask[..., start:stop, :],
+                sinks=None if sinks is None else sinks[head : head + 1],
+            )
+        )
+    return mx.concatenate(tiles, axis=2).reshape(1, heads, length, -1)
 
 
 class Call(ABC):
@@ -84,9 +126,7 @@ class Slice(Call):
                 keys, values = (parts[0], parts[1], parts[2]), (parts[3], parts[4], parts[5])
                 result: mx.array = attend(own, keys, values, scale, mask, **key_packing)
                 return result[..., : layout.dims[1]]
-        return mx.fast.scaled_dot_product_attention(
-            queries, *layout.unpack(parts), scale=scale, mask=mask, sinks=sinks
-        )
+        return _attend(queries, *layout.unpack(parts), scale, mask, sinks)
 
 
 def gathered(arrays: list[mx.array], index: mx.array) -> list[mx.array]:
@@ -158,9 +198,7 @@ class Gather(Call):
         folds = batch > length == 1 and 1 < heads // layout.heads <= FOLDED and sinks is None
         if folds:
             queries = queries.reshape(batch, layout.heads, -1, dim)
-        result = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask=self._masks[window], sinks=sinks
-        )
+        result = _attend(queries, keys, values, scale, self._masks[window], sinks)
         return result.reshape(batch, heads, 1, -1) if folds else result
 
 

@@ -76,6 +76,9 @@ class Memory:
         self._on_gpu = mx.default_device() == mx.gpu
         self.device = ("metal" if mx.metal.is_available() else "cuda") if self._on_gpu else "cpu"
         self._scarce, self._looked = False, 0.0
+        # MLX allocates for work that it has queued, several layers ahead of the device. Past this
+        # limit it waits instead, and gives back the buffers that it keeps for reuse.
+        mx.set_memory_limit(self.weights + self.free)
         if not self._on_gpu:
             mx.set_cache_limit(CPU_SPARE_BUFFERS)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from mlx_driver.backends.device.attention import holds_scores
 from mlx_driver.backends.device.layout import Layout, dtype_name
 from mlx_driver.backends.device.packed import TextPasses
 from mlx_driver.backends.device.portable import Planner, PortablePlanner, PortableStorage
@@ -63,7 +64,7 @@ class Ops:
 
     def holds_scores(self, dim: int) -> bool:
         """Whether a prefill's attention takes memory for every query and key, at this head size."""
-        return True
+        return holds_scores(dim)
 
     def replay(self, work: Pass, model: Model) -> Any:
         """Do the pass without running `model` each time, and give its results; or give None."""

@@ -65,8 +65,11 @@ class PortableStorage(Storage):
 
     @staticmethod
     def _zeros(layout: Layout, blocks: int) -> list[mx.array]:
+        # On CUDA, MLX takes a slice of any array with a multiple of 256 slots for mlx-lm's cache,
+        # and decodes as if it began at slot 0. One slot that is never used keeps it from that.
+        slots = blocks * BLOCK + 1
         return [
-            mx.zeros((1, layout.heads, blocks * BLOCK, part.size), getattr(mx, part.dtype))
+            mx.zeros((1, layout.heads, slots, part.size), getattr(mx, part.dtype))
             for part in layout.parts
         ]
 

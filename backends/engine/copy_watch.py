@@ -6,6 +6,7 @@ ahead of them depends on the device and the model, so the steps that run anyway 
 
 import mlx.core as mx
 
+from mlx_driver.backends.device import buckets
 from mlx_driver.backends.engine.step import Step
 from mlx_driver.backends.model.runner import Runner
 
@@ -41,7 +42,8 @@ class CopyWatch:
         tokens, keys = sum(row.size for row in rows), sum(row.stop for row in rows)
         usual = runner.footprint.temporaries(tokens, keys * (len(rows) > 1))
         usual += tokens * runner.vocab_size * 4 * _SAMPLING_COPIES
-        usual += len(rows) * runner.footprint.recurrent(0)
+        # The step that runs and the one behind it each make a batch of recurrent state.
+        usual += 2 * buckets.fine(len(rows)) * runner.footprint.recurrent(0)
         self._strikes = self._strikes + 1 if excess > max(size * 0.9, 2 * usual) else 0
         if self._strikes >= STRIKES:
             runner.probe.record(SHORTCUT, "MLX copies the pool of KV blocks for each")

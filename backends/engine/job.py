@@ -97,4 +97,5 @@ class Job:
     scoring: Scoring | None = None
     texts: Texts | None = None  # For an encoder: the texts that the prompt is made of.
     priority: Priority = Priority.NORMAL
+    builds_on: int = 0  # An idle job is dropped if the cache has lost these first tokens of it.
     submitted: float = field(default_factory=time.perf_counter)

@@ -23,6 +23,7 @@ from mlx_driver.backends.engine.stats import stats
 from mlx_driver.backends.engine.step import Step
 from mlx_driver.backends.engine.task import Task
 from mlx_driver.backends.model.runner import Runner
+from mlx_driver.backends.prefix_cache.prefix import SPAN
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.protocol.events import Progress, Result, error_event
 
@@ -62,18 +63,22 @@ class Engine:
 
     def run(self) -> None:
         """Serve the inbox until it is closed, all work is done and all files are written."""
-        scheduler, inbox, wait = self._scheduler, self._inbox, 0.0
+        scheduler, inbox, wait, worked = self._scheduler, self._inbox, 0.0, 0.0
         while True:
-            closed, writing, asked = inbox.closed, self._writer.busy, time.monotonic()
+            closed, writing = inbox.closed, self._writer.busy
+            worked = worked if wait == REST else time.monotonic()
             items = inbox.take(0 if closed and not writing and wait == REST else wait)
             for item in items:
                 self._take(item)
             if closed:
+                self._interrupt_idle()
                 scheduler.idle.clear()
+                writing |= self._writer.busy
             if closed and not (items or writing or scheduler.running or scheduler.waiting):
                 return
-            if wait == REST and time.monotonic() >= asked + REST:
+            if wait == REST and not scheduler.waiting and time.monotonic() >= worked + REST:
                 self._budget.rest()
+                worked = time.monotonic()
             started = self._admit()
             inbox.idle_since = None if scheduler.running else inbox.idle_since or time.monotonic()
             if self._step() or started:
@@ -129,9 +134,8 @@ class Engine:
 
     def _fill(self) -> None:
         scheduler = self._scheduler
-        for task in list(scheduler.running) if scheduler.waiting else ():
-            if task.job.priority is Priority.IDLE:
-                self._preempt(task)
+        if scheduler.waiting:
+            self._interrupt_idle()
         while first := scheduler.next_in_line():
             if scheduler.admit(first):
                 first.starting = self._reuse.start(first, scheduler.running)
@@ -140,8 +144,16 @@ class Engine:
             else:
                 return
         if scheduler.idle and not (scheduler.running or scheduler.waiting or self._inbox.expected):
-            scheduler.admit(task := next(reversed(scheduler.idle)))
-            task.starting = self._reuse.start(task, scheduler.running)
+            task = scheduler.idle.popitem()[0]
+            # Computing again what has been evicted would push out something more recent.
+            if self._reuse.tree.match(task.keys) + SPAN >= task.job.builds_on:
+                scheduler.admit(task)
+                task.starting = self._reuse.start(task, scheduler.running)
+
+    def _interrupt_idle(self) -> None:
+        for task in list(self._scheduler.running):
+            if task.job.priority is Priority.IDLE:
+                self._preempt(task)
 
     def _resume(self, task: Task) -> bool:
         assert task.starting
@@ -190,8 +202,13 @@ class Engine:
             if suspect := next((task for task in plan if task.failures), None):
                 plan = {suspect: plan[suspect]}
             step, lone = Step(plan), len(scheduler.running) == 1
-            self._drafts.propose(plan)
-            if self._budget.make_room(step.needs(), force=lone and not self._writer.busy):
+            try:
+                self._drafts.propose(plan)
+                fits = self._budget.make_room(step.needs(), force=lone and not self._writer.busy)
+            except Exception as error:
+                self._recover(list(plan), error)
+                break
+            if fits:
                 for task in scheduler.running.keys() - plan.keys():
                     for state in (each.state for each in task.sequences if each.state.recurrent):
                         assert state.recurrent
@@ -334,7 +351,8 @@ class Engine:
             self._budget.ran_out()
         for task in tasks:
             task.failures += 1
-            if len(tasks) == 1 and not (short and task.failures <= RETRIES):
+            task.restarts += task.fanout > 1
+            if len(tasks) == 1 and not (short and max(task.failures, task.restarts) <= RETRIES):
                 self._fail(task, error)
         for task in reversed([task for task in scheduler.running if task in spoilt]):
             self._suspend(task)

@@ -125,8 +125,9 @@ class Reuse:
             self._identity,
             self._readers,
             self._budget.make_room,
-            partial(self._keep, task, keys),
+            partial(self._keep, keys),
             partial(self._compute, task),
+            whole=task.job.export is not None,
         )
         try:
             if self.disk and state.length < len(keys):
@@ -138,11 +139,9 @@ class Reuse:
         # Other tasks have gone on meanwhile.
         return max(state, self._find(task, keys), key=lambda each: each.length)
 
-    def _keep(self, task: Task, keys: Keys, state: State, resumes: bool) -> None:
+    def _keep(self, keys: Keys, state: State, resumes: bool) -> None:
         saved = state.recurrent.snapshot() if state.recurrent else {}
         self.tree.store(keys[: state.length], state, {state.length: saved} if resumes else {})
-        if not task.job.export:
-            state.slide(state.length)
 
     def _compute(self, task: Task, state: State, stop: int) -> Iterator[None]:
         tokens, media = (

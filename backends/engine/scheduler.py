@@ -44,17 +44,15 @@ class Scheduler:
 
     def add(self, task: Task) -> None:
         """Refuse a task that could never fit, and end a reply where it alone would fill memory."""
-        prompt = len(task.keys)
-        if (needed := self._bytes(task, prompt)) > (limit := self._budget.limit(prompt)):
+        prompt, free = len(task.keys), self._budget.total
+        if (needed := self._bytes(task, prompt)) > free:
             raise DriverError(
                 f"the request needs {needed >> 20} MiB of model state, and the memory left after"
-                f" the weights and a forward pass is {max(limit, 0) >> 20} MiB",
+                f" the weights is {max(free, 0) >> 20} MiB",
                 "limit_exceeded",
             )
         lengths = range(prompt, prompt + task.max_tokens)
-        task.max_tokens = bisect_right(
-            lengths, 0, key=lambda at: self._bytes(task, at) - self._budget.limit(at)
-        )
+        task.max_tokens = bisect_right(lengths, free, key=lambda at: self._bytes(task, at))
         self.requeue(task, first=False)
         if len(self.idle) > MAX_IDLE_TASKS:
             self.idle.popitem(last=False)
@@ -68,10 +66,7 @@ class Scheduler:
     def remove(self, task: Task) -> None:
         for tasks in (self.running, self.waiting, self.idle):
             tasks.pop(task, None)
-        self.count_recurrent()
-
-    def count_recurrent(self) -> None:
-        self._budget.outside = sum(self._budget.recurrent_of(t, t.length) for t in self.running)
+        self._budget.reserve(self.running)
 
     def next_in_line(self) -> Task | None:
         """A paused task keeps its place, and lets those behind it pass."""
@@ -85,12 +80,12 @@ class Scheduler:
         shared = max((common_length(task.keys, other.keys) for other in self.running), default=0)
         tasks = self.running | {task: shared}
         growth = sum(self._growth(each, prefix) for each, prefix in tasks.items())
-        needed = budget.held + growth + budget.recurrent_of(task, task.length)
-        if self.running and needed > budget.limit(max(each.length for each in tasks)):
+        needed = budget.held + growth + budget.outside_of(task)
+        if needed > budget.limit(max(each.length for each in tasks)) and self.running:
             return False
         self.remove(task)
         self.running[task] = shared
-        self.count_recurrent()
+        budget.reserve(self.running)
         return True
 
     def victim(self) -> Task:

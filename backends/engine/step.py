@@ -62,6 +62,8 @@ class Step:
         for task, rows in list(self.plan.items()):
             with guard(task):
                 for row in rows:
+                    if not row.draft:  # Its tokens stand, so the state before them can be freed.
+                        row.savepoint = None
                     if row.reads:
                         task.read(row, logits[row.logits.start : row.logits.stop])
                         row.logits = row.logits[row.reads - 1 :]

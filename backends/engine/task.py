@@ -48,6 +48,7 @@ class Task:
         self.marks: set[int] = set()  # Positions that later prompts should be able to go on from.
         self.snapshots: dict[int, Snapshot] = {}  # Kept only for a job that exports its state.
         self.failures = 0  # The steps that have failed since it last chose a token.
+        self.restarts = 0  # The failures after which its samples or beams began again.
         self.cached_tokens = self.decode_steps = self.draft_tokens = self.accepted_tokens = 0
         self._xp = xp
         self._scorer = job.scoring and Scorer(job, job.scoring, xp)

@@ -83,16 +83,16 @@ class StatePool:
         return self.bytes_of([group.storage.capacity for group in self.groups])
 
     def provide(self, needs: Sequence[int], spare: int) -> None:
-        """Have room for `needs` more blocks, and about `spare` bytes at most beyond that.
+        """Have room for `needs` more blocks, and at most `spare` bytes beyond that.
 
-        Resizing copies a storage, so each is given room to double where `spare` allows.
+        Resizing copies a storage, so each is given room to double where half of `spare` allows.
         """
         wanted = [group.live + count for group, count in zip(self.groups, needs, strict=True)]
         short = any(
             n > group.storage.capacity for n, group in zip(wanted, self.groups, strict=True)
         )
-        if short or self.allocated_bytes > self.bytes_of(wanted) + 2 * spare:
-            self._resize(wanted, [max(count, LEAST_GROWTH) for count in wanted], spare)
+        if short or self.allocated_bytes > self.bytes_of(wanted) + spare:
+            self._resize(wanted, [max(count, LEAST_GROWTH) for count in wanted], spare // 2)
 
     def shrink(self) -> None:
         """Give back what no block takes, but for room to begin the next turn in."""

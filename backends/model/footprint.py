@@ -1,8 +1,11 @@
 """Estimates of the memory that a sequence and a forward pass take, besides KV blocks."""
 
+import sys
+
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_driver.backends.device.attention import MOST_SCORES
 from mlx_driver.backends.device.ops import Ops
 from mlx_driver.backends.kv.pool import StatePool
 from mlx_driver.backends.kv.recurrent import RecurrentState
@@ -14,9 +17,14 @@ _FLOAT = 4
 
 class Footprint:
     def __init__(
-        self, model: nn.Module, ops: Ops, pool: StatePool, sample: RecurrentState | None
+        self,
+        model: nn.Module,
+        ops: Ops,
+        pool: StatePool,
+        sample: RecurrentState | None,
+        handles: bool = False,
     ) -> None:
-        """`sample` is the recurrent state of a sequence of a few tokens."""
+        """`sample` is the recurrent state of a few tokens. With `handles`, the device attends."""
         self._fixed = sample.nbytes if sample else 0
         self._growing: list[tuple[int | None, int]] = []  # Keys that the model keeps itself.
         for cache in sample.caches if sample else ():
@@ -36,8 +44,9 @@ class Footprint:
         self._token = 4 * widest * _FLOAT
         layouts = [layer.layout for layer in pool.layers]
         dim = max((layout.dims[0] for layout in layouts), default=0)
-        scores = self._growing or (layouts and ops.holds_scores(dim))
-        self._score = heads * _FLOAT if scores else 0
+        attends_itself = bool(self._growing or (layouts and not handles))
+        self._heads = heads if attends_itself or (layouts and ops.holds_scores(dim)) else 0
+        self._most_scores = sys.maxsize if attends_itself else MOST_SCORES
         # Keys that are gathered, at worst unpacked.
         copied = max((x.heads * sum(x.dims) * _FLOAT // 2 for x in layouts), default=0)
         self._key = copied if ops.lazy else 0
@@ -48,4 +57,5 @@ class Footprint:
 
     def temporaries(self, queries: int, keys: int) -> int:
         """Of a pass in which so many tokens attend to so many positions."""
-        return LAYERS_IN_FLIGHT * (queries * (self._token + keys * self._score) + keys * self._key)
+        scores = min(self._heads * queries * keys, self._most_scores)
+        return LAYERS_IN_FLIGHT * (queries * self._token + scores * _FLOAT + keys * self._key)

@@ -78,7 +78,7 @@ class KernelTrial:
         for group in self._pool.groups:
             group.resize(blocks_for(lengths[0]) + 4 * len(lengths) + 4)
             for layer, layout in enumerate(group.storage.layouts):
-                shapes = ((1, layout.heads, group.storage.capacity * BLOCK, n) for n in layout.dims)
+                shapes = ((*group.storage.arrays[layer][0].shape[:3], n) for n in layout.dims)
                 dtype = getattr(mx, layout.dtype)
                 made = [
                     mx.random.normal(x, dtype, key=mx.random.key(n)) for n, x in enumerate(shapes)

@@ -48,10 +48,13 @@ def apply(patches: Iterable[Patch]) -> None:
 
 @functools.cache
 def for_imports() -> None:
-    """Before anything imports mlx-lm or transformers."""
+    """Before anything imports MLX, mlx-lm or transformers."""
     sys.meta_path.insert(0, Finder())
     # Without it, a first start reports that PyTorch is missing, which reads as a failure.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # On CUDA, MLX counts the shapes and graphs that a process has ever planned, and after a few
+    # hundred raises an error for every new one. A driver runs for days.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 
 @functools.cache

@@ -40,7 +40,7 @@ class Runner:
         sample = RecurrentState(own, ops.array) if own else None
         if sample:
             sample.settle()
-        self.footprint = Footprint(backend.model, ops, self.pool, sample)
+        self.footprint = Footprint(backend.model, ops, self.pool, sample, mode.handles)
 
     @property
     def layout(self) -> str:

@@ -38,9 +38,9 @@ class Restore:
     identity: Identity
     readers: Executor
     make_room: Callable[[list[int]], bool]  # For so many blocks of each group.
-    # Offers the memory tier a state, as one to resume from or not, and lets its windows slide.
-    keep: Callable[[State, bool], None]
+    keep: Callable[[State, bool], None]  # Offers the memory tier a state, to resume from or not.
     compute: Callable[[State, int], Iterator[None]]  # Feeds a state the prompt, up to a position.
+    whole: bool  # Whether sliding layers must keep every position.
 
     def extend(self, known: State, source: Source) -> Steps[State]:
         """A longer state than `known` if `source` has one, and otherwise `known`."""
@@ -76,6 +76,8 @@ class Restore:
 
     def _load(self, known: State, stored: Stored) -> Steps[State]:
         state = known.attention_until(known.length)
+        starts = stored.snapshots if known.recurrent else [stored.length - CHECKED]
+        checked = max([known.length, *(at for at in starts if at < stored.length)])
         for span in stored.spans:
             tensors = yield from self._read(span.read)
             if span.start != state.length:
@@ -85,20 +87,20 @@ class Restore:
             state.append(list(tensors.values()), span.stop - span.start)
             if not stored.others:
                 self.keep(state, False)
+            if not self.whole:
+                state.slide(min(state.length, checked) if stored.others else state.length)
         if state.length != stored.length:
             raise ValueError("it lacks some of its positions")
         if known.recurrent:
             state.recurrent = known.recurrent.fork()
             state.recurrent.restore((yield from self._snapshot(stored, stored.length)))
         if stored.others:
-            yield from self._check(known, stored, state)
+            yield from self._check(known, stored, state, checked)
         self.keep(state, True)
         return state
 
-    def _check(self, known: State, stored: Stored, state: State) -> Steps[None]:
-        """Compute the last positions again. Their later layers depend on all the others."""
-        starts = stored.snapshots if known.recurrent else [stored.length - CHECKED]
-        start = max([known.length, *(at for at in starts if at < stored.length)])
+    def _check(self, known: State, stored: Stored, state: State, start: int) -> Steps[None]:
+        """Compute the positions from `start` again. Their later layers depend on all the others."""
         again = state.attention_until(start)
         if known.recurrent:
             again.recurrent = known.recurrent.fork()

@@ -55,6 +55,11 @@ def _cut(tables: Tables, start: int, stop: int) -> Tables:
     return {index: table.share(start, stop, Holder.CACHE) for index, table in tables.items()}
 
 
+def _resumes_soon_after(node: _Node) -> _Node | None:
+    near = (child for child in node.children.values() if len(child.keys) <= BLOCK)
+    return next((child for child in near if child.resume), None)
+
+
 class PrefixTree:
     def __init__(self, pool: StatePool, enabled: bool = True) -> None:
         self.enabled = enabled
@@ -134,7 +139,9 @@ class PrefixTree:
         for _ in range(len(self._used)):
             entry = next(iter(self._used))
             if isinstance(entry, _Resume):
-                self._drop_resume(entry.node)
+                # A prompt that could go on from a point just after this one can use this too.
+                self._used.move_to_end(entry)
+                self._drop_resume(_resumes_soon_after(entry.node) or entry.node)
                 return True
             if not entry.children and self._trim(entry, wanted):
                 return True

@@ -34,9 +34,6 @@ class GpuOps(Ops):
     def planner(self) -> Planner:
         return self.paged
 
-    def holds_scores(self, dim: int) -> bool:
-        return dim > 128 if self.dialect.name == "cuda" else dim not in (64, 80, 128)
-
     def fused(self, function: Function) -> Function:
         compiled: Function = mx.compile(function)  # type: ignore[assignment]
         return compiled
