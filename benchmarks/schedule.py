@@ -10,12 +10,12 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks import models, texts
-from benchmarks.peers import clients, driver, embedders, libraries, servers
+from benchmarks.peers import clients, driver, embedders, libraries, metered, servers
 from benchmarks.peers.base import Ask, Failure, Peer, Setup, Unavailable
 from benchmarks.probes import PROBES
 from benchmarks.report import figure
 from benchmarks.results import Results, Section, Series
-from benchmarks.workloads import WORKLOADS, Model, Workload
+from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS, Model, Workload
 
 PEERS: dict[str, type[Peer]] = {
     "driver": driver.Pipe,
@@ -29,6 +29,9 @@ PEERS: dict[str, type[Peer]] = {
     "llama-server": servers.LlamaServer,
     "mlx-lm": libraries.StockLm,
     "mlx-lm-uncached": libraries.UncachedLm,
+    "mlx-lm-batch": libraries.BatchedLm,
+    "driver-metered": metered.MeteredPipe,
+    "mlx-lm-server-metered": metered.MeteredServer,
     "mlx-lm-server": servers.MlxServer,
     "mlx-lm-server-blas": servers.MlxServerWithBlas,
     "mlx-vlm": libraries.StockVlm,
@@ -47,7 +50,8 @@ PARTS = {
     "shapes": "experts experts-mxfp4 hybrid",
     "accuracy": "precision precision-4-bit",
     "stock": "agent-small agent-stock start-up-small prefill decode decode-4-bit beams-small "
-    "overhead overhead-batch hybrid-small image image-small",
+    "overhead overhead-batch overhead-deep hybrid-small image image-small",
+    "gpu": " ".join(GPU_WORKLOADS),
     "clients": "agent-clients client ways-in ways-in-tiny",
 }
 PARTS["all"] = " ".join([*WORKLOADS, *PROBES])
@@ -142,6 +146,7 @@ class Schedule:
             "medium": lambda: models.locate(args.medium_model),
             "large": lambda: models.locate(args.large_model),
             "tiny": lambda: models.random("llama"),
+            "tiny-deep": lambda: models.random("llama", "--layers=28"),
             "tiny-hybrid": lambda: models.random("hybrid", *HYBRID),
             "vision": lambda: models.locate(args.vision_model),
             "embedder": lambda: models.locate(embedders.MODEL),

@@ -1,4 +1,4 @@
-"""Checkpoints with random 4-bit weights, in the shapes of popular models.
+"""Checkpoints with random weights, mostly of 4 bits, in the shapes of popular models.
 
 Their weights are ones that llama.cpp's q4_0 and mxfp4 hold exactly. The mixtures of experts have
 some of their layers only, so that they fit beside other programs.
@@ -17,7 +17,21 @@ from mlx.utils import tree_flatten
 from tokenizers import Tokenizer
 
 _COMMON = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 28,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "rope_theta": 5e5,
+    "tie_word_embeddings": True,
+}
 SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3b": _LLAMA,
+    "llama-3b-bf16": _LLAMA | {"quantization": None},
     "qwen3-30b-a3b": {
         "model_type": "qwen3_moe",
         "num_hidden_layers": 12,  # Of 48.
@@ -85,7 +99,8 @@ def build(config: dict[str, Any], tokenizer: Path, path: Path) -> None:
             return quantization.setdefault(name, _MXFP4)
         return hasattr(layer, "to_quantized") and not name.endswith((".gate", ".router"))
 
-    nn.quantize(model, 64, 4, class_predicate=quantized)
+    if "quantization" not in config:
+        nn.quantize(model, 64, 4, class_predicate=quantized)
     path.mkdir()
     for file in (file for pattern in _TOKENIZER for file in tokenizer.glob(pattern)):
         shutil.copyfile(file, path / file.name)
@@ -108,7 +123,7 @@ def build(config: dict[str, Any], tokenizer: Path, path: Path) -> None:
             gain = np.where(np.isin(range(config["vocab_size"]), words), 1, 0.25)[:, None]
         weights |= {f"{owner}.{own}": x for own, x in _drawn(arrays, gain, rng).items()}
     mx.save_safetensors(str(path / "model.safetensors"), weights, {"format": "mlx"})
-    (path / "config.json").write_text(json.dumps(config | {"quantization": quantization}))
+    (path / "config.json").write_text(json.dumps({"quantization": quantization} | config))
 
 
 def _drawn(arrays: dict[str, mx.array], gain: Any, rng: np.random.Generator) -> dict[str, mx.array]:
@@ -123,7 +138,7 @@ def _drawn(arrays: dict[str, mx.array], gain: Any, rng: np.random.Generator) -> 
         else:
             made["scales"] = mx.full(shape, 127 + round(float(np.log2(spread / 2.9))), mx.uint8)
     elif weight is not None:
-        noise = rng.standard_normal(weight.shape) / (weight.size / len(weight)) ** 0.5
+        noise = rng.standard_normal(weight.shape) * gain / (weight.size / len(weight)) ** 0.5
         made["weight"] = mx.array(noise if weight.ndim > 1 else np.ones(weight.shape), mx.bfloat16)
     mx.eval(made)
     return made

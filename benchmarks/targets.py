@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.results import Reading, Results
+from benchmarks.workloads import GPU_SHAPES
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,50 @@ def _beside_llama(label: str, workload: str, prefill: float, decode: float) -> l
 _OFF, _BLAS, _OPS = "driver-no-speculation", "mlx-lm-server-blas", "driver-stock-ops"
 _LLAMA = "llama-server"
 
+
+def _on_gpu(shape: str) -> list[Target]:
+    server, metered = "mlx-lm-server-metered", "driver-metered"
+    rows = [
+        (1.4, "one", "greedy", "mlx-lm", "driver"),
+        (1.4, "one", "top-p", "mlx-lm", "driver"),
+        (1.4, "speculating", "sampled", "mlx-lm", "driver"),
+        (2, "streams", "8 streams", "mlx-lm-batch", "driver"),
+        (2, "streams", "32 streams", "mlx-lm-batch", "driver"),
+        (4, "one", "first token of a turn", "mlx-lm", "driver"),
+        (3, "branches", "8 branches", server, metered),
+        (0.25, "branches", "memory beyond the weights", server, metered),
+        (10 if "qwen3.5" in shape else 1, "one", "cold prefill", "mlx-lm", "driver"),
+    ]
+    return [
+        Target(
+            f"{shape}, {metric}",
+            goal,
+            f"gpu-{shape}-{row}",
+            metric,
+            against,
+            peer,
+            "",
+            "gpu",
+            goal < 1,
+        )
+        for goal, row, metric, against, peer in rows
+    ]
+
+
 TARGETS = [
+    *(target for shape in GPU_SHAPES for target in _on_gpu(shape)),
+    Target("agent run, later turns", 3, "gpu-agent", "later turns", "mlx-lm-server", device="gpu"),
+    *(
+        Target(
+            f"{metric}, portable path on a deep tiny model",
+            1,
+            "overhead-deep",
+            metric,
+            "mlx-lm-batch",
+            _OPS,
+        )
+        for metric in ("8 streams", "32 streams")
+    ),
     *_beside_llama("16 bits", "16-bit", 1.4, 1.1),
     *_beside_llama("4 bits", "4-bit", 2, 1.6),
     Target("agent run, 16 bits", 2.5, "agent", "total", _LLAMA, device="cpu"),

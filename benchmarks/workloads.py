@@ -12,9 +12,10 @@ from functools import partial
 from time import perf_counter
 from typing import Literal
 
-from benchmarks import agent, retrieval, tool_loop
-from benchmarks.peers.base import Answer, Ask, Failure, Peer
-from benchmarks.results import Reading, Readings, reading
+from benchmarks import agent, gpu, retrieval, tool_loop
+from benchmarks.peers.base import Ask, Peer
+from benchmarks.rates import decoding, prefilling
+from benchmarks.results import Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
 Model = Literal[
@@ -26,10 +27,13 @@ Model = Literal[
     "medium-4-bit",
     "large",
     "large-4-bit",
+    "llama-3b",
+    "llama-3b-bf16",
     "qwen3-30b-a3b",
     "gpt-oss-20b",
     "qwen3.5-4b",
     "tiny",
+    "tiny-deep",
     "tiny-hybrid",
     "vision",
     "one-tile",
@@ -57,18 +61,6 @@ class Workload:
     once: bool = False
 
 
-def _decoding(*answers: Answer) -> Reading:
-    tokens = sum(answer.generated - 1 for answer in answers)
-    seconds = sum(answer.last - answer.first for answer in answers)
-    if tokens < 4 or not seconds:
-        raise Failure("the reply was too short to time")
-    return reading(tokens / seconds, "tok/s", *answers)
-
-
-def _prefill(answer: Answer) -> Reading:
-    return reading((answer.prompt_tokens - answer.cached_tokens) / answer.first, "tok/s", answer)
-
-
 def _briefed(texts: Texts, ruler: Ruler, system: int, user: str, reply: int) -> Ask:
     return Ask([message("system", ruler.cut(texts.system, system)), message("user", user)], reply)
 
@@ -83,18 +75,18 @@ def start_up(peer: Peer, texts: Texts, _: Ruler) -> Readings:
 
 
 def decode(peer: Peer, texts: Texts, _: Ruler, *, tokens: int, top_p: bool = False) -> Readings:
-    readings = {"greedy": _decoding(peer.one(Ask([message("user", texts.prose[0])], tokens)))}
+    readings = {"greedy": decoding(peer.one(Ask([message("user", texts.prose[0])], tokens)))}
     if top_p:
         ask = Ask([message("user", texts.prose[1])], tokens, temperature=0.8, top_p=0.9)
-        readings["top-p"] = _decoding(peer.one(ask))
+        readings["top-p"] = decoding(peer.one(ask))
     return readings
 
 
 def prefill(peer: Peer, texts: Texts, ruler: Ruler, *, tokens: int, reply: int = 1) -> Readings:
     answer = peer.one(_briefed(texts, ruler, tokens, texts.prose[0], reply))
-    readings = {"prefill": _prefill(answer)}
+    readings = {"prefill": prefilling(answer)}
     if reply > 1:
-        readings["greedy"] = _decoding(answer)
+        readings["greedy"] = decoding(answer)
     if peak := peer.peak_memory():
         readings["peak memory"] = reading(peak / 1e6, "MB")
     return readings
@@ -114,8 +106,8 @@ def long_prefix(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
     peer.wait_until_loaded()
     restored = peer.one(next(asks))
     return {
-        "prefill": _prefill(cold),
-        "greedy": _decoding(decoded),
+        "prefill": prefilling(cold),
+        "greedy": decoding(decoded),
         "first token, cold": reading(cold.first, "s", cold),
         "first token, from memory": reading(warm.first, "s", warm),
         "first token, after a restart": reading(restored.first, "s", restored),
@@ -208,7 +200,40 @@ def _speculating(about: str, run: Callable[[Peer, Texts, Ruler], Readings]) -> W
     return Workload(f"4 bits: {about}", run, SPECULATING, "mlx-lm", "4-bit", speculate=True)
 
 
+GPU_SHAPES: dict[Model, str] = {
+    "llama-3b-bf16": "Llama 3.2 3B, random bf16 weights",
+    "llama-3b": "Llama 3.2 3B, random 4-bit weights",
+    "qwen3-30b-a3b": "12 layers of Qwen3-30B-A3B, random 4-bit weights",
+    "qwen3.5-4b": "Qwen3.5-4B, random 4-bit weights",
+}
+
+
+def _on_gpu(model: Model, about: str) -> dict[str, Workload]:
+    """Stock MLX would take hours on a CPU, so there these run only with --full."""
+    rows = {
+        "one": ("one stream, speculation off", gpu.one_stream, "driver mlx-lm"),
+        "speculating": ("one stream, speculation at its default", gpu.speculating, "driver mlx-lm"),
+        "streams": ("8 and 32 streams, 128 tokens each", gpu.streams, "driver mlx-lm-batch"),
+        "branches": (
+            "8 branches of a cached 8,000-token prefix, 64 tokens each",
+            gpu.branches,
+            "driver-metered mlx-lm-server-metered",
+        ),
+    }
+    return {
+        f"gpu-{model}-{name}": Workload(
+            f"{about}: {text}", run, "", peers, model, name == "speculating"
+        )
+        for name, (text, run, peers) in rows.items()
+    }
+
+
+GPU_WORKLOADS = {
+    name: each for shape in GPU_SHAPES.items() for name, each in _on_gpu(*shape).items()
+} | {"gpu-agent": _agent(GPU_SHAPES["llama-3b"], "llama-3b", "", "driver mlx-lm-server")}
+
 WORKLOADS = {
+    **GPU_WORKLOADS,
     "16-bit": _plain("16 bits", "main"),
     "4-bit": _plain("4 bits (llama-server: q4_0)", "4-bit"),
     "agent": _agent("16 bits", "main", FAST, f"{STOCK} driver-no-speculation"),
@@ -332,6 +357,13 @@ WORKLOADS = {
         "driver driver-stock-ops mlx-lm-server",
         model="tiny",
         parallel=8,
+    ),
+    "overhead-deep": Workload(
+        "a tiny random model of 28 layers: 8 and 32 streams, 64 tokens each, speculation off",
+        partial(gpu.streams, reply=64),
+        "driver-stock-ops mlx-lm-batch",
+        model="tiny-deep",
+        quick=True,
     ),
     "hybrid-small": Workload(
         "a random Qwen3-Next of 8 layers of 512: about 256 tokens in, 32 out, speculation off",

@@ -71,6 +71,12 @@ class UncachedLm(StockLm):
     flags = ("--uncached",)
 
 
+class BatchedLm(StockLm):
+    """`batch_generate`, with no server around it."""
+
+    flags = ("--batched",)
+
+
 class StockVlm(StockLm):
     """`stream_generate` with a `PromptCacheState`."""
 

@@ -1,4 +1,4 @@
-"""Stock mlx-lm, as a careful user would call it: MODEL SCRATCH [--uncached]."""
+"""Stock mlx-lm, as a careful user would call it: MODEL SCRATCH [--uncached | --batched]."""
 
 import copy
 import json
@@ -48,6 +48,17 @@ class Host:
                 answers.append(self._generate(ask, prompt, start, memory))
         return answers
 
+    def batch(self, asks: list[Ask]) -> list[Answer]:
+        start, template = perf_counter(), self._tokenizer.apply_chat_template
+        prompts = [template(ask.messages, add_generation_prompt=True) for ask in asks]
+        limits = [ask.max_tokens for ask in asks]
+        done = mlx_lm.batch_generate(self._model, self._tokenizer, prompts, max_tokens=limits)
+        seconds, each = perf_counter() - start, done.stats.generation_tokens // len(asks)
+        return [
+            Answer(text, seconds, seconds, len(prompt), 0, each)
+            for text, prompt in zip(done.texts, prompts, strict=True)
+        ]
+
     def save(self) -> None:
         if self._cached and self._memory.tokens:
             metadata = {"tokens": json.dumps(self._memory.tokens)}
@@ -90,5 +101,5 @@ class Host:
 
 if __name__ == "__main__":
     host = Host(sys.argv[1], Path(sys.argv[2], "cache.safetensors"), "--uncached" not in sys.argv)
-    serve(host.answer)
+    serve(host.batch if "--batched" in sys.argv else host.answer)
     host.save()
