@@ -51,6 +51,7 @@ PARTS = {
     "accuracy": "precision precision-4-bit",
     "stock": "agent-small agent-stock start-up-small prefill decode decode-4-bit beams-small "
     "overhead overhead-batch overhead-deep hybrid-small image image-small",
+    "retrieval": "embed score",
     "gpu": " ".join(GPU_WORKLOADS),
     "clients": "agent-clients client ways-in ways-in-tiny",
 }

@@ -41,7 +41,7 @@ class Host:
         memory = self._memory if len(asks) == 1 else copy.deepcopy(self._memory)
         answers = []
         for ask in asks:
-            prompt = self._tokenizer.apply_chat_template(ask.messages, add_generation_prompt=True)
+            prompt = self._prompt(ask)
             if ask.beams > 1:
                 answers.append(self._search(ask, prompt, start))
             else:
@@ -49,8 +49,8 @@ class Host:
         return answers
 
     def batch(self, asks: list[Ask]) -> list[Answer]:
-        start, template = perf_counter(), self._tokenizer.apply_chat_template
-        prompts = [template(ask.messages, add_generation_prompt=True) for ask in asks]
+        start = perf_counter()
+        prompts = [self._prompt(ask) for ask in asks]
         limits = [ask.max_tokens for ask in asks]
         done = mlx_lm.batch_generate(self._model, self._tokenizer, prompts, max_tokens=limits)
         seconds, each = perf_counter() - start, done.stats.generation_tokens // len(asks)
@@ -63,6 +63,9 @@ class Host:
         if self._cached and self._memory.tokens:
             metadata = {"tokens": json.dumps(self._memory.tokens)}
             caches.save_prompt_cache(str(self._saved), self._memory.cache, metadata)
+
+    def _prompt(self, ask: Ask) -> list[int]:
+        return list(self._tokenizer.apply_chat_template(ask.messages, add_generation_prompt=True))
 
     def _generate(self, ask: Ask, prompt: list[int], start: float, memory: Memory) -> Answer:
         kept = len(commonprefix([memory.tokens, prompt[:-1]]))  # noqa: RUF071
