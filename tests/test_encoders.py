@@ -13,6 +13,7 @@ import pytest
 
 from tests import tiny_encoders
 from tests.conftest import PATHS, SMOL
+from tests.endurance import embeddings
 from tests.host import Host, user
 from tests.tiny_encoders import LENGTH, QUERY, TEXTS
 
@@ -246,3 +247,8 @@ def test_the_example_answers_from_the_right_file(tmp_path):
     command = [sys.executable, example, tmp_path, "What is the wifi called?", SMOL]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert output.endswith(f"Source: {tmp_path / 'it.md'}:5\n")
+
+
+def test_a_short_soak_ends_each_request_once_and_rightly(encoder):
+    tally, _ = embeddings.run(encoder("modernbert"), 300)
+    assert tally.keys() == {"answered", "cancelled", "context_overflow"}
