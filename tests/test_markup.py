@@ -164,6 +164,11 @@ def test_a_call_that_ends_the_turn_inside_the_reasoning_is_made(family):
     assert [*cut_short.feed(call), *cut_short.finish(stopped=False)] == [Reasoning(call)]
 
 
+def test_a_block_that_is_closed_twice_leaves_no_marker_in_the_answer():
+    reply = "<think>hm</think>\n</think>\nYes"
+    assert parse(free(), *reply) == [("reasoning", "hm"), ("text", "Yes")]
+
+
 def test_markers_of_reasoning_and_of_the_answer_are_learned_from_the_template():
     reply = "<|PLAN|>hm<|PLANNED|><|SAY|>Yes<|SAID|>"
     assert parse(free("numbered list"), *reply) == [("reasoning", "hm"), ("text", "Yes")]

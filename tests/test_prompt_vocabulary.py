@@ -14,7 +14,7 @@ from mlx_lm.utils import load_tokenizer
 from mlx_driver.utils.chat.vocabulary import Vocabulary
 from mlx_driver.utils.errors import DriverError
 from mlx_driver.utils.user_cache import UNUSED_FOR, cache_folder, remembered
-from tests.templates import byte_level, load_prompter, render, say, tool, write_tokenizer
+from tests.templates import byte_level, calling, load_prompter, render, say, tool, write_tokenizer
 
 HI = say("user", "hi")
 
@@ -45,6 +45,7 @@ def test_a_real_model_gives_stock_ids_from_a_cold_and_a_warm_cache():
 
 
 def test_a_warm_start_imports_neither_transformers_nor_mlx(folder):
+    (folder / "config.json").write_text('{"model_type": "llama"}')
     Vocabulary.load(folder, False)
     script = (
         "import sys, pathlib, mlx_driver.utils.chat.capabilities\n"
@@ -103,6 +104,20 @@ def test_eos_ids_are_the_union_of_every_source(folder):
     assert Vocabulary.load(folder, False).eos_ids == {1, 2, 3, 4, *named}
 
 
+def test_an_architectures_own_stop_tokens_are_added_and_remembered(folder, monkeypatch):
+    (folder / "config.json").write_text('{"model_type": "muse_spark"}')
+    for ids in ([7], [8]):
+        monkeypatch.setattr("mlx_lm.models.muse_spark.TOKENIZER_DEFAULTS", {"eos_token_ids": ids})
+        assert Vocabulary.load(folder, False).eos_ids & {7, 8} == {7}
+
+
+def test_a_byte_order_mark_on_a_template_or_a_config_changes_nothing(folder):
+    write_tokenizer(folder, "{{ bos_token }}{{ messages[0].content }}")
+    for path in folder.iterdir():
+        path.write_text(path.read_text(), "utf-8-sig")
+    assert render(load_prompter(folder), HI) == "<s>hi"
+
+
 def test_templates_are_found_in_each_place_in_order(folder):
     def source(name):
         return name + " {{ messages[0].content }}"
@@ -123,7 +138,12 @@ def test_a_python_template_renders_as_in_mlx_lm(folder):
     expected = load_tokenizer(folder).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False
     )
-    assert render(load_prompter(folder), *messages) == expected
+    prompter = load_prompter(folder)
+    assert render(prompter, *messages) == expected
+    assert prompter.dialect.syntax.start.startswith("<｜DSML｜function_calls>")
+    history = [HI, calling({"a": 1}), say("tool", "found")]
+    prompt = render(prompter, *history, tools=[tool("Finds.")])
+    assert (prompt.count("Finds."), prompt.count("## Tools")) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,8 @@ class MarkupParser:
                 return
             if block and marker == block.start:
                 yield from self._think(block.end)
-                while (yield from scanner.take("\n")):
+                # Small models sometimes close the block twice.
+                while (yield from scanner.take("\n", block.end)):
                     pass
             elif marker in self._triggers:
                 if (yield from self._opens(marker, self._text)):

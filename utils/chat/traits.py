@@ -174,7 +174,16 @@ class TemplateTraits:
     @cached_property
     def listing(self) -> str:
         """A prompt that lists a tool. Nothing if the template does not list them."""
-        prompt = self.attempt([self.turn("user", tag(0))], [SAMPLE_TOOL], generation_prompt=True)
+        return self._listing("user") or self._listing("system", "user")
+
+    @cached_property
+    def lists_in_system(self) -> bool:
+        """Whether the template lists tools only when there is a system message."""
+        return bool(self.listing) and not self._listing("user")
+
+    def _listing(self, *roles: str) -> str:
+        turns = [self.turn(role, tag(0)) for role in roles]
+        prompt = self.attempt(turns, [SAMPLE_TOOL], generation_prompt=True)
         return prompt if FUNCTION in prompt else ""
 
     @cached_property

@@ -1,16 +1,18 @@
 """What a model folder says about text: its tokenizer, its stop tokens and its chat templates."""
 
-import ast
 import importlib.util
 import json
+import runpy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from tokenizers import AddedToken, Tokenizer
 
 from mlx_driver.utils.chat.tokenizer_cache import load_tokenizer
 from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.user_cache import remembered
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _python_template(kind: object) -> Path | None:
     if module is None:
         raise DriverError(f"mlx-lm has no chat_template_type {kind!r}")
     # Some of these modules only describe the model's replies.
-    return module if "def apply_chat_template" in module.read_text("utf-8") else None
+    return module if "apply_chat_template" in runpy.run_path(str(module)) else None
 
 
 def _mlx_lm_file(package: str, name: object) -> Path | None:
@@ -149,12 +151,19 @@ def _mlx_lm_file(package: str, name: object) -> Path | None:
 
 
 def _architecture_defaults(model_type: object) -> dict[str, Any]:
-    """The tokenizer settings that mlx-lm supplies for checkpoints that lack them."""
-    path = _mlx_lm_file("models", model_type)
-    source = path.read_text("utf-8") if path else ""
-    if "TOKENIZER_DEFAULTS" in source:
-        for node in ast.parse(source).body:
-            match node:
-                case ast.Assign([ast.Name("TOKENIZER_DEFAULTS")], value):
-                    return dict(ast.literal_eval(value))
-    return {}
+    """The tokenizer settings that mlx-lm supplies for checkpoints that lack them.
+
+    Reading them imports MLX, so they are kept in the user's cache, as the tokenizer is.
+    """
+    if (path := _mlx_lm_file("models", model_type)) is None:
+        return {}
+
+    def read() -> bytes:
+        module = importlib.import_module(f"mlx_lm.models.{model_type}")
+        return json.dumps(getattr(module, "TOKENIZER_DEFAULTS", {})).encode()
+
+    try:
+        key = xxhash.xxh3_128_hexdigest(path.read_bytes())
+        return dict(json.loads(remembered("tokenizer-defaults", key, read)))
+    except (ImportError, ValueError):
+        return {}  # If MLX cannot be imported, loading the weights says why.

@@ -50,7 +50,7 @@ _WORDS = tag(999_999)
 
 class Abilities:
     def __init__(self, renderer: Renderer, with_tools: bool) -> None:
-        self._tools = [SAMPLE_TOOL] * with_tools
+        self._tools = [SAMPLE_TOOL] * (with_tools and not renderer.traits.lists_in_system)
         self._renderer = renderer
         self.has = cache(self._has)
         self.reads_ids = cache(self._reads_ids)

@@ -67,6 +67,7 @@ class Conversations:
         definitions, data, dialect = definitions_of(tools), self._escaper.data, self._dialect
         if self._traits.listing:
             told = [] if dialect.knows_syntax else [lesson(dialect.syntax)]
+            told = told or [""] * self._traits.lists_in_system
             yield data(list(map(self._wrapped, tools))), told
             if self._lists(filled := data(list(map(filled_in, definitions.values()))), variables):
                 yield filled, told
@@ -78,8 +79,9 @@ class Conversations:
         return {"type": "function", "function": tool}
 
     def _lists(self, tools: list[Tool], variables: Variables) -> bool:
+        roles = ["system"] * self._traits.lists_in_system + ["user"]
         try:
-            self._renderer.render([Entry("user", ("a",))], tools, True, variables)
+            self._renderer.render([Entry(role, ("a",)) for role in roles], tools, True, variables)
         except DriverError:
             return False
         return True
