@@ -327,6 +327,18 @@ def test_what_a_grammar_cannot_enforce_is_checked_at_the_end(schema, good, bad):
     assert caught.value.code == "invalid_output"
 
 
+@pytest.mark.parametrize("depth", range(8))
+def test_a_schema_that_applies_itself_for_ever_fails_its_check_at_any_depth_of_the_stack(depth):
+    schema = {"type": "null", "if": {"$ref": "#"}}
+    plan = TINY.plan(prompt=NO_THINKING, response_format=json_format(schema))
+
+    def deeper(frames):
+        return deeper(frames - 1) if frames else parse(plan, "null")
+
+    with pytest.raises(DriverError, match="does not end"):
+        deeper(depth)
+
+
 _FLAGS = record(dict.fromkeys("abc", {"type": "boolean"}), optional="abc")  # noqa: RUF024
 
 
@@ -349,6 +361,8 @@ _FLAGS = record(dict.fromkeys("abc", {"type": "boolean"}), optional="abc")  # no
         ({"not": {"type": "null"}}, 1, None),
         ({"type": "array", "items": {"enum": [1, 2, 3]}, "uniqueItems": True}, [3, 1], [3, 3]),
         ({"type": "integer", "multipleOf": 86400, "minimum": 0, "maximum": 10**9}, 864000, 86401),
+        ({"anyOf": [{"const": 1, "enum": [2]}, {"const": 3}]}, 3, 1),
+        ({"type": "array", "maxItems": 2**63 - 1}, [1], 1),
         ({"const": 2**63 + 1}, 2**63 + 1, 2**63),
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, 2, 1),
         ({"$ref": "a", "$defs": {"x": {"$id": "a", "type": "null"}}}, None, 1),

@@ -17,7 +17,7 @@ SHAPES = (
     *("SU", "SSU", "DU", "SDU", "S", "UU", "UAAU", "AU", "SAU", "URU"),
     *("US", "UASU", "UADU", "SUAUS"),
     *("UCT", "SUCT", "SUCTAU", "SUCTCT", "SUWT", "UWTAU", "SUPTT", "UPTTAU", "UCF"),
-    *("UCTU", "UCTS", "UCU", "UAT"),
+    *("UCTU", "UCTS", "UCU", "UCA", "UACTAU", "UAT"),
 )
 _ROLES = {"S": "system", "D": "developer", "U": "user", "T": "tool", "F": "function"}
 # The second has none of the optional fields.

@@ -34,6 +34,8 @@ _TYPE_NAMES = {kind: kind for kind in KINDS} | {
     **{"str": "string", "int": "integer", "float": "number", "bool": "boolean"},
     **{"dict": "object", "list": "array", "tuple": "array", "none": "null"},
 }
+# Generators write the largest integer of their language to mean no limit.
+_LARGEST_COUNT = 1 << 24
 _OLD_DRAFT = re.compile("draft-0[3-7]")
 
 
@@ -104,6 +106,8 @@ class _Reader:
                 schema[key] = [self._read(item, f"{where}/{n}", base) for n, item in items]
             else:
                 schema |= _plain(key, value, where)
+        if "const" in schema and "enum" in schema:  # Later steps take a schema to have one list.
+            schema["allOf"] = [*schema.get("allOf", ()), {"enum": schema.pop("enum"), PATH: path}]
         return schema
 
     def _resolve(self, reference: Any, path: str, base: str) -> tuple[Any, str, str]:
@@ -202,6 +206,10 @@ def _plain(key: str, value: Any, path: str) -> Keywords:
             raise refusal(path, "it must be a number")
         if (key in _COUNTS and value < 0) or (key == "multipleOf" and value <= 0):
             raise refusal(path, "it must be positive")
+        if key in _COUNTS and value > _LARGEST_COUNT:
+            if key.startswith("min"):
+                raise refusal(path, "no reply can be that long")
+            return {}
         return {key: int(value) if key in _COUNTS else value}
     if key in _PLAIN:
         return {key: _expect(value, _PLAIN[key], path)}

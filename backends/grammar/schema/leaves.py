@@ -109,6 +109,8 @@ class Leaves:
 
     def number(self, kind: str, parts: Alternative) -> Keywords | None:
         rules = extremes(parts, *BOUNDS[:2]) | extremes(parts, *BOUNDS[2:])
+        # Drawing in a bound that faces outwards lets no invalid value through. The other kind does.
+        self.exact &= all(b * (1 if "min" in k.lower() else -1) <= _EXACT for k, b in rules.items())
         rules = {key: max(-_EXACT, min(bound, _EXACT)) for key, bound in rules.items()}
         steps = [part["multipleOf"] for part in parts if "multipleOf" in part]
         self.exact &= len(steps) < 2

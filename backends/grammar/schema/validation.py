@@ -86,19 +86,24 @@ class Validator:
 
     def accepts(self, schema: Schema, value: Any) -> bool:
         """`schema` is a part of the root, or refers to its parts."""
-        try:
-            return self._root.evolve(schema=schema).is_valid(value)
-        except (RecursionError, TimeoutError):
-            return False
+        return _problem(self._root.evolve(schema=schema), value) is None
 
     def problem(self, value: Any) -> str | None:
-        try:
-            error: ValidationError | None = next(iter(self._root.iter_errors(value)), None)
-        except (RecursionError, TimeoutError):
-            return "checking it against its schema does not end"
-        if error is None:
-            return None
-        # The library's messages start with the value, which may be long, and end with the rule.
-        text = error.message
-        text = text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
-        return f"at {error.json_path:.200}: {text} ({error.validator})"
+        return _problem(self._root, value)
+
+
+def _problem(validator: "LibraryValidator", value: Any) -> str | None:
+    try:
+        error: ValidationError | None = next(iter(validator.iter_errors(value)), None)
+    except BaseException as failure:
+        # Where the library's Rust code meets the recursion limit, it panics, which is no Exception.
+        panicked = type(failure).__name__ == "PanicException"
+        if not (panicked or isinstance(failure, RecursionError | TimeoutError)):
+            raise
+        return "checking it against its schema does not end"
+    if error is None:
+        return None
+    # The library's messages start with the value, which may be long, and end with the rule.
+    text = error.message
+    text = text if len(text) <= 200 else f"{text[:100]} ... {text[-100:]}"
+    return f"at {error.json_path:.200}: {text} ({error.validator})"

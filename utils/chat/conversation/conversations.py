@@ -39,8 +39,6 @@ class Conversations:
                     errors.append(error)
                 if len(errors) == 1 and listed and not self._lists(listed, variables):
                     break  # It is the tools that the template refuses.
-            else:
-                break
         raise errors[0]
 
     def render_up_to_reply(

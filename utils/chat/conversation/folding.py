@@ -74,6 +74,9 @@ class _Folder:
         entries: list[Entry] = []
         for place, (entry, results) in enumerate(steps):
             if entry.calls:
+                after_words = entries and entries[-1].role == "assistant" and not entries[-1].calls
+                if after_words and not self._has(Ability.WORDS_BEFORE_CALL):
+                    entry = entries.pop().followed_by(entry)
                 step = list(self._calls(entry, results, last=place == len(steps) - 1))
             elif entry.role in RESULT_ROLES:
                 step = [self._result(entry, self._has(Ability.UNASKED_RESULT))]
@@ -181,7 +184,9 @@ class _Folder:
                 entries.append(Entry("user", index=entry.index))
             split = entry.calls and has(Ability.WORDS_BEFORE_CALL)
             joins = previous == "assistant" and not (split or has(Ability.ASSISTANT_TWICE))
-        entries.append(entries.pop().followed_by(entry) if joins else entry)
+        if joins:  # Calls come last in their entry, so words can follow only written ones.
+            entry = self._renderer.calls_as_text(entries.pop()).followed_by(entry)
+        entries.append(entry)
 
     def _place_system(self, entries: list[Entry]) -> list[Entry]:
         has = self._has

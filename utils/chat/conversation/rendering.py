@@ -41,14 +41,14 @@ class Renderer:
         rendered = apply(turns, tools or traits.least_tools)
         # Render again with a tag for each text, as templates alter and repeat the real ones.
         numbers = count()
-        tagged = [_tagged(turn, numbers) for turn in turns]
+        tagged = [_tagged(turn, numbers, self._dialect.harmony) for turn in turns]
         sample = apply([turn for turn, _ in tagged], [SAMPLE_TOOL] if tools else traits.least_tools)
         if tools and sample.count(DESCRIPTION) != traits.listing.count(DESCRIPTION):
             raise DriverError("the chat template would not list the tools once")
         shown = tags_in(sample)
         for entry, (turn, expected) in zip(entries, tagged, strict=True):
             if not shown.issuperset(expected):
-                what = "a tool call of " if "tool_calls" in turn else ""
+                what = "a part of " if "tool_calls" in turn else ""
                 raise DriverError(
                     f"the chat template would drop {what}messages[{entry.index}]"
                     f" (role {turn['role']})"
@@ -125,7 +125,7 @@ def _mapping(call: EntryCall, entry: Entry) -> dict[str, Any]:
         ) from error
 
 
-def _tagged(turn: Turn, numbers: Iterator[int]) -> tuple[Turn, list[int]]:
+def _tagged(turn: Turn, numbers: Iterator[int], harmony: bool) -> tuple[Turn, list[int]]:
     """`turn` with tags for its texts and its calls' names, and the tags that must be shown."""
     expected: list[int] = []
 
@@ -148,7 +148,7 @@ def _tagged(turn: Turn, numbers: Iterator[int]) -> tuple[Turn, list[int]]:
         content = mark(content)
     changes = {"content": content}
     if "tool_calls" in turn:
-        # A template that shows the words beside a call may omit old ones, as it does reasoning.
-        expected.clear()
+        if harmony:  # There the words beside a call are reasoning, which a template may omit.
+            expected.clear()
         changes["tool_calls"] = list(map(marked, turn["tool_calls"]))
     return turn | changes, expected
