@@ -9,16 +9,17 @@ from mlx_driver.backends.grammar.schema.shapes import Choice, Object, Shapes
 from mlx_driver.utils.chat.calls.tools import Definitions
 from mlx_driver.utils.errors import DriverError
 
+_OBJECT = ("object", "dict")
+_WIDENING = ("required", "patternProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf")
+
 
 class Function:
     def __init__(self, parameters: dict[str, Any]) -> None:
-        if parameters.get("type") not in (None, "object", "OBJECT", "dict", ["object"]):
+        if isinstance(kind := parameters.get("type"), str) and kind.lower() not in _OBJECT:
             raise DriverError("its parameters must describe an object")
-        if (
-            parameters.keys() - {"type", "required"} == {"properties"}
-            and not parameters["properties"]
-        ):
-            parameters = parameters | {"additionalProperties": bool(parameters.get("required"))}
+        # An empty list of properties is how a tool says that it takes no arguments.
+        if parameters.get("properties") == {} and not any(map(parameters.get, _WIDENING)):
+            parameters = {"additionalProperties": False} | parameters
         shapes = Shapes(parameters, only_objects=True)
         self._validator = shapes.validator
         self.shapes = [shape for shape in shapes.root.shapes if isinstance(shape, Object)]

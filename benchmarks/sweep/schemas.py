@@ -10,6 +10,7 @@ import random
 import sys
 import time
 from collections import Counter
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,10 @@ def outcomes(subject: Subject, schema: Any, plan: Plan, seeds: int) -> list[str]
         except DriverError:
             found.append("invalid_output")
             continue
-        try:  # An empty registry fetches nothing.
-            valid = validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text))
+        # In floats, -507.9 is no multiple of 0.1. An empty registry fetches nothing.
+        try:
+            exact, value = (json.loads(t, parse_float=Decimal) for t in (json.dumps(schema), text))
+            valid = validator_for(exact)(exact, registry=Registry()).is_valid(value)
             found.append("valid" if valid else "WRONG")
         except Exception:  # The library fails on many real schemas, in any way.
             found.append("not judged")

@@ -57,7 +57,8 @@ class Abilities:
 
     def _has(self, ability: Ability) -> bool:
         if ability in (Ability.WORDS_WITH_CALL, Ability.REASONING_WITH_WORDS):
-            letters = ability.value + "T" * self.has(Ability.RESULTS)
+            # Some templates show the words only of a first call, or of one that comes last.
+            letters = f"UCT{ability.value[1:]}T" if self.has(Ability.RESULTS) else ability.value
             return _WORDS in self._render(self._entries(letters))
         return all(self._render(self._entries(letters)) for letters in ability.value.split())
 

@@ -48,11 +48,10 @@ class Conversations:
         prompt: after a space, a channel's name or an empty block of reasoning."""
         reply = Entry("assistant", (tag(0),), index=len(entries))
         try:
-            head, found, _ = self.render([*entries, reply], tools, False, variables).rpartition(
-                tag(0)
-            )
+            whole = self.render([*entries, reply], tools, False, variables)
         except DriverError:
-            found = ""
+            whole = ""
+        head, found, _ = whole.rpartition(tag(0))
         return head if found else self.render(entries, tools, True, variables)
 
     def _tool_versions(

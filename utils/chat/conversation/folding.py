@@ -33,7 +33,7 @@ def versions(
     ordered = [entry for first, results in steps for entry in (first, *results)]
     form = renderer.traits.calls if any(entry.calls for entry in entries) else None
     # A template that renders these without complaint may still lose their words or their names.
-    loses_words = any(
+    loses_words = renderer.may_omit_words and any(
         not abilities.has(Ability.REASONING_WITH_WORDS if e.reasoning else Ability.WORDS_WITH_CALL)
         for e in entries
         if e.calls and e.speaks

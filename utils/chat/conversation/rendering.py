@@ -28,6 +28,8 @@ class Renderer:
         self.traits = traits
         self._dialect = dialect
         self._escaper = escaper
+        # In harmony the words beside a call are reasoning, which a template may omit.
+        self.may_omit_words = dialect.harmony
         self._knows_developer = traits.template.quotes("developer")
 
     def render(
@@ -41,7 +43,7 @@ class Renderer:
         rendered = apply(turns, tools or traits.least_tools)
         # Render again with a tag for each text, as templates alter and repeat the real ones.
         numbers = count()
-        tagged = [_tagged(turn, numbers, self._dialect.harmony) for turn in turns]
+        tagged = [_tagged(turn, numbers, self.may_omit_words) for turn in turns]
         sample = apply([turn for turn, _ in tagged], [SAMPLE_TOOL] if tools else traits.least_tools)
         if tools and sample.count(DESCRIPTION) != traits.listing.count(DESCRIPTION):
             raise DriverError("the chat template would not list the tools once")
@@ -125,7 +127,7 @@ def _mapping(call: EntryCall, entry: Entry) -> dict[str, Any]:
         ) from error
 
 
-def _tagged(turn: Turn, numbers: Iterator[int], harmony: bool) -> tuple[Turn, list[int]]:
+def _tagged(turn: Turn, numbers: Iterator[int], may_omit_words: bool) -> tuple[Turn, list[int]]:
     """`turn` with tags for its texts and its calls' names, and the tags that must be shown."""
     expected: list[int] = []
 
@@ -148,7 +150,7 @@ def _tagged(turn: Turn, numbers: Iterator[int], harmony: bool) -> tuple[Turn, li
         content = mark(content)
     changes = {"content": content}
     if "tool_calls" in turn:
-        if harmony:  # There the words beside a call are reasoning, which a template may omit.
+        if may_omit_words:
             expected.clear()
         changes["tool_calls"] = list(map(marked, turn["tool_calls"]))
     return turn | changes, expected
