@@ -5,10 +5,12 @@ Peers write different replies, so their rates compare and their total times do n
 
 from benchmarks.peers.base import Answer, Ask, Peer
 from benchmarks.results import Readings, reading
-from benchmarks.texts import Ruler, Texts, message
+from benchmarks.texts import Call, Ruler, Texts, message
 
 _RESULT = "Result: "
-_THINK = "<think>\n"  # Left to choose, the model thinks on one peer and not on another.
+# Left to choose, the model thinks on one peer and not on another. So its answers begin with this,
+# but not its calls, which it would then no longer make.
+_THINK = "<think>\nOkay, let me think."
 
 
 def run(peer: Peer, texts: Texts, _: Ruler, *, turns: int, tokens: int) -> Readings:
@@ -22,7 +24,8 @@ def run(peer: Peer, texts: Texts, _: Ruler, *, turns: int, tokens: int) -> Readi
             result, _newline, user = user.removeprefix(_RESULT).partition("\n")
             history += [message("tool", result) | {"tool_call_id": call["id"]} for call in calls]
         history.append(message("user", user))
-        answers.append(answer := peer.one(Ask(history, tokens, tools=tools, primer=_THINK)))
+        primer = "" if isinstance(turn, Call) else _THINK
+        answers.append(answer := peer.one(Ask(history, tokens, primer=primer, tools=tools)))
         history.append(answer.message or message("assistant", answer.text))
     first, *later = answers
     generated, waited = sum(x.generated for x in answers), sum(x.first for x in answers)
