@@ -94,7 +94,9 @@ def _receive(connection: HTTPConnection, start: float) -> Answer:
             if "error" in chunk:
                 raise Failure(str(chunk["error"]))
             for choice in chunk["choices"]:
-                if piece := choice["delta"].get("content"):
+                if piece := choice["delta"].get("content") or choice["delta"].get(
+                    "reasoning_content"
+                ):
                     text, first = text + piece, first or now
             if usage := chunk.get("usage"):
                 break
