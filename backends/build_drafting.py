@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mlx_driver.backends.model.drafters.loading import Network
     from mlx_driver.backends.model.mlx_vlm import VisionBackend
 
+LEAST_SHARE = 1 / 16  # Not every kind of cache says how large it is.
 OWN_HEAD = "own MTP head"  # Its name among the shortcuts in `stats`.
 
 
@@ -103,7 +104,7 @@ class Drafting:
         choose_ops(network.model, settings)  # On a CPU, this gives its layers their kernels.
         drafter = probed(network, self._target, runner)
         # It is a guest, so the target may claim this too. The share need only bound its cache.
-        share = min(2 * share_of(drafter, runner), 1)
+        share = min(max(2 * share_of(drafter, runner), LEAST_SHARE), 1)
         store = Store(drafter, memory, share, settings.cache_memory)
         return Assistant(drafter, store, runner.vocab_size, settings.draft_block_size)
 

@@ -26,6 +26,12 @@ def propose(self, asks):
     return drafts
 Assistant.propose = propose
 """
+# As with a GPU's kernels, a lone sequence's steps are then compiled.
+NO_SLICES = """
+from mlx_driver.backends.device import attention, portable
+portable.PortablePlanner.reads_slices = False
+attention._alone = lambda row, tokens, _: attention.Gather([row], [tokens], (1, len(tokens), 256))
+"""
 OWN_CACHES = """
 from mlx_driver.backends.model.drafters import probe
 probe._PLAIN_CACHES = ()
@@ -67,7 +73,7 @@ def noted(host, since=0):
         ("dflash", "qwen3_5", (), ""),
         ("dflash", "llama", PORTABLE, ""),
         ("assistant", "gemma4", (), ""),
-        ("assistant", "gemma4", PORTABLE, ""),
+        ("assistant", "gemma4", PORTABLE, NO_SLICES),
         ("mtp", "qwen3_5", (), ""),
         ("dspark", "qwen3_5", (), OWN_CACHES),
         ("dflash2", "qwen3_5", PORTABLE, ""),
@@ -99,7 +105,7 @@ def test_drafts_equal_stocks_cold_warm_and_in_company(target, tmp_path, kind, fa
         if family == "llama" and host.stats()["engine"]["attention"] == "cpu kernels":
             assert "replayed True" in host.stderr
         failed = host.stats()["engine"]["failed"]
-    assert ("drafter's KV blocks" in failed) == bool(code)
+    assert ("drafter's KV blocks" in failed) == (code == OWN_CACHES)
 
 
 @pytest.mark.parametrize(

@@ -134,12 +134,13 @@ class Forward:
                 self.hidden = _joined([mx.array(each) for each in replayed[1]])
                 return replayed[0] if wanted else None
 
-        packed = self.mode.packs and (len(segments) > 1 or padding > 0)
+        compiles = compiles and all(access.signature for access in accesses)
+        # Compiled, a lone draft is packed too: Gemma 4 reads its offset for a row of more tokens.
+        packed = self.mode.packs and (len(segments) > 1 or padding > 0 or compiles)
         starts = positions + positions[-1:] * padding if packed else [s.start for s in segments]
         tokens = _tokens(ids + ids[-1:] * padding, draws).reshape(len(starts), -1)
         inputs = self._backend.inputs(segments, (len(starts), tokens.shape[1]))
         picked = None if len(wanted) == ends[-1] else wanted or [0]
-        compiles = compiles and all(access.signature for access in accesses)
         records = any(each.records for each in segments)
         unread: list[Any]
         if len(starts) == 1 and not compiles:

@@ -7,6 +7,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_driver.backends.device.layout import Layout
+from mlx_driver.backends.kv.recurrent import RecurrentState
 from mlx_driver.backends.kv.state import State
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.drafters.kinds import (
@@ -18,6 +19,7 @@ from mlx_driver.backends.model.drafters.kinds import (
     Work,
 )
 from mlx_driver.backends.model.drafters.loading import Network
+from mlx_driver.backends.model.forward import leaves
 from mlx_driver.backends.model.probe import agree
 from mlx_driver.backends.model.runner import Runner
 
@@ -58,7 +60,7 @@ def probed(network: Network, target: nn.Module, runner: Runner) -> Drafter:
         if failure is None:
             break
     if not runner.probe.record("drafter's KV blocks", failure):
-        drafter.use(Mode(), own.recurrent)
+        drafter.use(Mode(), RecurrentState(list(leaves(own.recurrent.caches)), runner.ops.array))
     return drafter
 
 
