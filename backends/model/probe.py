@@ -60,7 +60,13 @@ def _repeated(forward: Forward, pool: StatePool) -> tuple[list[Any], list[int]]:
         run(forward, [Feed(state, [_TOKENS[state.length]], 1) for state in states])
         for _ in range(3)
     ]
-    return logits, [1, 2, 2, 3, 3, 4]
+    if forward.mode.packs:
+        return logits, [1, 2, 2, 3, 3, 4]
+    # A draft is then a row of several tokens, for which a model may take another path.
+    states = [pool.new_state(), pool.new_state()]
+    run(forward, [Feed(state, _TOKENS[:1], 0) for state in states])
+    logits.append(run(forward, [Feed(state, _TOKENS[1:3], 2) for state in states]))
+    return logits, [1, 2, 2, 3, 3, 4, 1, 2, 1, 2]
 
 
 def _rewound(count: int, forward: Forward, pool: StatePool) -> tuple[list[Any], list[int]]:
