@@ -5,6 +5,7 @@ segments of keys instead, which spreads it over the threads. Sequences that have
 in a segment share that task, so branches of one prefix read it once.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -84,7 +85,8 @@ class Schedule:
             listed += 8 * len(tokens)
         self._tables = [np.array(table, np.int64) for table in (items + items[-1:], self._tokens)]
         self._addresses = [address(x) for x in (*self._tables, self._lists)]
-        self.tasks, self._merges = len(items) * key_heads, len(split) * key_heads
+        self.tasks, self._merges = len(items) * key_heads, len(split) * heads
+        self._segments = max(token[4] - token[3] for token in self._tokens)
 
     def commands(
         self, form: Heads, q: Sequence[int], stored: Sequence[int], y: int, sinks: int, scale: float
@@ -98,9 +100,9 @@ class Schedule:
         arguments = *q, *stored, *out, scale, *self._heads, items, tokens
         commands = attention.attend((form,), self.tasks, *arguments)
         if self._merges:
-            commands += attention.combine(
-                (form.dim,), self._merges, *out, *self._heads, split, tokens
-            )
+            heads, cost = math.prod(self._heads), self._segments * form.dim
+            merging = pool.by_rows(attention.combine, (form.dim,), cost, *out, heads, split, tokens)
+            commands += merging(self._merges)
         return commands
 
 

@@ -4,7 +4,7 @@ In a decode step the model's own Python takes longer than its arithmetic.
 """
 
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from mlx_driver.backends.device.cpu import functions
 from mlx_driver.backends.device.cpu.carried import Sequences, StandIns
 from mlx_driver.backends.device.cpu.interception import admitting_stand_ins
-from mlx_driver.backends.device.cpu.kernels import pool
+from mlx_driver.backends.device.cpu.kernels import matmul, pool
 from mlx_driver.backends.device.cpu.recording import (
     LOGITS,
     TOKENS,
@@ -31,7 +31,7 @@ KEPT_SIZES = 64
 
 def _commands(operations: list[Operation], tokens: int, logits: int) -> bytes:
     counts = {TOKENS: tokens, LOGITS: logits, 1: 1}
-    return b"".join(
+    return matmul.joined(
         make(rows // unit * counts[unit]) for make, rows, unit in operations if counts[unit]
     )
 
@@ -61,7 +61,7 @@ class Program:
             else:
                 self._plans.append((step[0], [*work.accesses, None].index(step[1])))
                 runs.append([])
-        self._last = runs.pop()
+        self._last = lru_cache(KEPT_SIZES)(partial(_commands, runs.pop()))
         self._sized = lru_cache(KEPT_SIZES)(
             lambda tokens: [_commands(run, tokens, LOGITS) for run in runs]
         )
@@ -78,7 +78,7 @@ class Program:
         for fixed, (plan, source) in zip(self._sized(tokens), self._plans, strict=True):
             commands += fixed, plan(sources[source])
         if logits or work.taps:  # With none to give, nothing after the last layer's state matters.
-            commands.append(_commands(self._last, tokens, logits))
+            commands.append(self._last(tokens, logits))
         pool.run(b"".join(commands))
         sequences.commit()
         hidden = [each[:tokens].copy() for each in self._hidden] if work.taps else []

@@ -14,6 +14,7 @@ from mlx_driver.backends.device.cpu.kernels import dots
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Value, Variable, transposed
 from mlx_driver.backends.device.cpu.kernels.jit import kernel
+from mlx_driver.backends.device.cpu.kernels.pool import own_rows
 from mlx_driver.backends.device.cpu.kernels.rowwise import exp
 from mlx_driver.backends.device.layout import BLOCK
 
@@ -324,7 +325,7 @@ def attend(c: Code, h: Heads, q: Value, q_head: Value, q_token: Value, *argument
         _finish(c, totals + row * record, h.dim, sinks, query_head, out)
 
 
-@kernel("pppiipp")
+@kernel("pppippii")
 def combine(
     c: Code,
     dim: int,
@@ -332,16 +333,18 @@ def combine(
     sinks: Value,
     partials: Value,
     heads: Value,
-    repeats: Value,
     listed: Value,
     tokens: Value,
+    rows: Value,
+    each: Value,
 ) -> None:
-    """A task merges the segments of one key head of one of the `listed` tokens."""
-    token, record = (listed + c.index // heads * 8).load("i64"), record_size(dim)
-    base, begin, end = ((tokens + token * TOKEN + at).load("i64") for at in (BASE, BEGIN, END))
-    total, first = c.scratch(record // 4), c.index % heads * repeats
-    for head in c.range(first, first + repeats):
+    """A row merges the segments of one head of one of the `listed` tokens."""
+    record = record_size(dim)
+    total = c.scratch(record // 4)
+    for row in own_rows(c, rows, each):
+        token, head = (listed + row // heads * 8).load("i64"), row % heads
+        base, begin, end = ((tokens + token * TOKEN + at).load("i64") for at in (BASE, BEGIN, END))
         _clear(c, total, dim)
         for slot in c.range(base + begin, base + end):
-            _merge(c, total, partials + (slot * heads * repeats + head) * record, dim)
-        _finish(c, total, dim, sinks, head, y + (token * heads * repeats + head) * (dim * 4))
+            _merge(c, total, partials + (slot * heads + head) * record, dim)
+        _finish(c, total, dim, sinks, head, y + (token * heads + head) * (dim * 4))

@@ -4,9 +4,9 @@ The arithmetic follows from the weights' format and the processor, and never fro
 tokens, so a token's result does not depend on its company.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlx_driver.backends.device.cpu.kernels import (
     dots,
@@ -71,6 +71,32 @@ class Routes(NamedTuple):
     share: int
 
 
+class Product(bytes):
+    """Commands that start with `preparing` the tokens, and end with one that writes to `y`."""
+
+    preparing: bytes
+    y: int
+
+
+def joined(commands: Iterable[bytes]) -> bytes:
+    """Products in a row that take the same tokens prepare them once, and run at the same time."""
+    runs: list[list[Any]] = []
+    for each in commands:
+        last = runs[-1] if runs else [None]
+        if isinstance(each, Product) and all(
+            type(x) is Product and x.preparing == each.preparing and x.y != each.y for x in last
+        ):
+            last.append(each)
+        else:
+            runs.append([each])
+    return b"".join(
+        run[0].preparing + pool.together([x[len(x.preparing) :] for x in run])
+        if run[1:]
+        else run[0]
+        for run in runs
+    )
+
+
 class _Method(NamedTuple):
     multiply: Callable[..., bytes]
     rows: int  # In a register tile,
@@ -115,7 +141,13 @@ class Matrix(NamedTuple):
                 )
                 for at in range(0, tokens, plan.slab)
             )
-        return plan.pack(x, stride) + plan.route(ids) + plan.multiply(*self[3:7], y)
+        preparing, multiplying = (
+            plan.pack(x, stride) + plan.route(ids),
+            plan.multiply(*self[3:7], y),
+        )
+        product = Product(preparing + multiplying)
+        product.preparing, product.y = preparing, y
+        return product
 
 
 class _Plan:

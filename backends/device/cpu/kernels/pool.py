@@ -10,6 +10,7 @@ import functools
 import math
 import mmap
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,8 +24,10 @@ from mlx_driver.backends.device.cpu.kernels.jit import HEADER, Kernel, kernel, t
 THREADS, EPOCH, COMMAND, UNFINISHED, SLEEPERS, SEMAPHORE, SHARES = 0, 128, 136, 256, 384, 512, 640
 SHARE = 128
 # A waiting thread spins for so many nanoseconds, then offers its core to others, then sleeps.
-SPIN, SLEEP = 20_000, 400_000
+# It stays awake through the engine's work between two decode steps.
+SPIN, SLEEP = 20_000, 2_000_000
 WORKSPACE = 16 << 20
+_HEADER = struct.Struct("qqq")
 
 Commands = Callable[[int], bytes]  # Those that do so many of an operation's first rows.
 
@@ -137,10 +140,30 @@ def dispatch(c: Code) -> None:
                 again = c.label()
                 with (
                     c.when(_read(state + UNFINISHED) > 0, then=again),
-                    c.when(_wait(c, since) > SLEEP),
+                    c.when(_wait(c, since) > SLEEP // 5),
                 ):
                     c.call("usleep", "i32", 0, c.constant(1, "i32"))  # Frees a core for the worker.
         at.set(command + (command + 8).load("i64"))
+
+
+@kernel("")
+def _any_of(c: Code) -> None:
+    """The arguments are commands, whose tasks are numbered one after another."""
+    at, task = Variable(c.arguments), Variable(c.index)
+    again = c.label()
+    tasks = (at.get() + 16).load("i64")
+    with c.when(task.get() > tasks - 1, then=again):
+        task.set(task.get() - tasks)
+        at.set(at.get() + (at.get() + 8).load("i64"))
+    _execute(c, at.get(), task.get())
+
+
+def together(commands: list[bytes]) -> bytes:
+    """Commands that do not depend on each other as one, so that threads wait only once."""
+    if len(commands) == 1:
+        return commands[0]
+    tasks, body = sum(_HEADER.unpack_from(each)[2] for each in commands), b"".join(commands)
+    return _HEADER.pack(_any_of.address(), HEADER + len(body), tasks) + body
 
 
 def _permanent(size: int) -> int:
