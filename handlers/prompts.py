@@ -80,6 +80,8 @@ def encode(language: Language, request: PromptRequest, prompt: str | list[int]) 
         _refuse_spare_tokens(language, ids, media)
     if len(ids) >= context:
         raise ContextOverflow(len(ids), context)
+    if language.placer and not media:
+        media = language.placer.result().for_text(ids, request)
     return Prompt(ids, language.prompter.marks(ids), media)
 
 

@@ -54,9 +54,7 @@ def built(tmp_path_factory):
 def test_replies_equal_stock_together_and_on_later_turns(built, driver, tmp_path, kind, flags):
     host, way = driver(model := built(kind), *flags), WAYS[kind]
     wide, other, tall = (picture(tmp_path, *x) for x in ((1,), (2,), (3, (24, 64))))
-    asked = [(ONE, [wide]), (ONE, [other])]
-    if way:  # In mlx-vlm, the other two give text alone a different answer at each chunk size.
-        asked.append(([user("No picture here")], []))
+    asked = [(ONE, [wide]), (ONE, [other]), ([user("No picture here")], [])]
     asked.append(([showing("One", None, "two", None)], [tall, wide]))
     for answer, each in zip(host.together([ask(*x) for x in asked]), asked, strict=True):
         assert_stock(answer, model, *each)
@@ -90,6 +88,19 @@ def test_a_sealed_prompt_takes_schemas_and_cancels_and_keeps_text_as_text(built,
     assert_stock(host.ask(**ask(ONE, fields["images"])), model, ONE, fields["images"])
     host.cancel(running)
     assert host.answer(running).finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize("kind", ["mllama", "paligemma"])
+def test_no_prefix_is_reused_where_text_attends_to_later_text(built, driver, tmp_path, kind):
+    host = driver(model := built(kind), "--cache-dir", tmp_path)
+    for ending in ("one", "another", "another"):
+        messages = [user("The same long opening of a prompt. " * 8 + ending)]
+        answer = host.ask(**ask(messages, []))
+        assert_stock(answer, model, messages, [])
+        assert answer.cached_tokens == 0
+    assert "cached text" in host.stats()["engine"]["failed"]
+    assert host.chat(messages, n=2, temperature=1, max_tokens=4).finish_reason == "length"
+    assert host.ask(method="cache_prefill", messages=messages).code == "unsupported"
 
 
 def test_what_a_request_leaves_on_a_model_is_seen_by_that_request_alone():

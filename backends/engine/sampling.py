@@ -138,7 +138,7 @@ class Sampler:
 
     def _checked(self, highest: Any, tokens: Any) -> Any:
         """A row with a NaN, or with no finite highest score, draws -1."""
-        return self._xp.where(self._xp.isfinite(highest), tokens.astype(self._xp.int32), -1)
+        return self._xp.where(abs(highest) < np.inf, tokens.astype(self._xp.int32), -1)
 
     def _sampled(self, logits: Any, draws: list[Draw]) -> Any:
         xp, vocab_size = self._xp, logits.shape[-1]

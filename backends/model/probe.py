@@ -131,6 +131,16 @@ class Probe:
         forward.compiled = CompiledSteps(seen_before=0)
         return self._judge("compiled steps", forward, _repeated)
 
+    def is_causal(self) -> bool:
+        """Whether a token's state is free of later tokens, without which no prefix is reusable."""
+        if "cached text" not in self.verdicts:
+            state = self._stock.new_pool().new_state()
+            found = _centred([run(self._stock, [Feed(state, [*_TOKENS[:2], 5], 3)])])[:2]
+            # The shapes are the same, so rounding plays next to no part.
+            differs = np.std(found - self._expected[:2]) > 1e-3 * np.std(found)
+            self.record("cached text", "its tokens attend to later ones" if differs else None)
+        return self.verdicts["cached text"]
+
     def record(self, name: str, failure: str | None) -> bool:
         self.verdicts[name] = failure is None
         if failure:

@@ -70,25 +70,36 @@ class Images:
         return self.piece_at(start) is not None
 
 
-class Sealed:
-    """A prompt that runs just as in mlx-vlm: all in one pass, and then a token at a time.
+class Unsplit:
+    """A prompt that runs just as in mlx-vlm: `length` tokens in a pass, and then one at a time.
 
-    That is right for any architecture, whatever it does with an image and wherever it keeps it.
+    As it is, this is for text on a model whose tokens also attend to later ones.
     """
 
     sealed = bidirectional = True
 
-    def __init__(self, piece: Piece) -> None:
-        self.piece = piece
+    def __init__(self, length: int) -> None:
+        self._length = length
 
     def stamp(self, keys: NDArray[np.int64]) -> None:
-        self.piece.stamp(keys[: len(self.piece.ids)])
+        pass
 
     def chunk_end(self, start: int, stop: int) -> int:
-        return start + 1 if start else len(self.piece.ids)
+        return start + 1 if start else self._length
 
     def resume_point(self, position: int) -> int:
         return 0
 
     def runs_alone(self, start: int, tokens: Sized) -> bool:
         return True
+
+
+class Sealed(Unsplit):
+    """Right for any architecture, whatever it does with an image and wherever it keeps it."""
+
+    def __init__(self, piece: Piece) -> None:
+        super().__init__(len(piece.ids))
+        self.piece = piece
+
+    def stamp(self, keys: NDArray[np.int64]) -> None:
+        self.piece.stamp(keys[: len(self.piece.ids)])

@@ -11,7 +11,7 @@ from mlx_driver.backends.model.media import Media
 from mlx_driver.backends.model.vision import images
 from mlx_driver.backends.model.vision.families import Family, family_of
 from mlx_driver.backends.model.vision.images import Source
-from mlx_driver.backends.model.vision.media import Images, Inputs, Piece
+from mlx_driver.backends.model.vision.media import Images, Inputs, Piece, Unsplit
 from mlx_driver.backends.model.vision.memo import Memos
 from mlx_driver.backends.model.vision.pictures import Picture, Pictures
 from mlx_driver.backends.model.vision.processor import Processor
@@ -30,6 +30,7 @@ from mlx_driver.utils.protocol.requests import (
     ImagePart,
     Message,
     PromptRequest,
+    Score,
     TextPart,
 )
 
@@ -80,7 +81,7 @@ class Placer:
         # An escape within a spelled placeholder breaks the match by itself.
         self._pattern = re.compile(f"{re.escape(self._text)}(?!{ESCAPE})" if self._ids else "(?!)")
         listed = family_of(checkpoint.config)
-        self._family = listed or Family()
+        self._family, self._is_listed = listed or Family(), bool(listed)
         self._way = Way.SEPARATE if listed and self._ids else None
         self._expands = True  # Whether the model makes more embeddings than there are ids.
         self._trying = threading.Lock()
@@ -105,11 +106,20 @@ class Placer:
         if isinstance(prompt, list):
             raise DriverError("prompt: this model takes images with text only", "unsupported")
         several = max(request.options.n, request.options.num_beams) > 1
-        if way is Way.SEALED and (several or isinstance(request, CachePrefill)):
-            message = "this architecture has no cache_prefill, n or num_beams with images"
+        if way is Way.SEALED and (several or isinstance(request, CachePrefill | Score)):
+            message = "this architecture has no cache_prefill, score, n or num_beams with images"
             raise DriverError(f"images: {message}", "unsupported")
         encode = self._wholes.joint if way is Way.JOINT else self._wholes.sealed
         return encode(self._whole(prompt, entries, size, limit), self._length())
+
+    def for_text(self, ids: list[int], request: PromptRequest) -> Media | None:
+        """What a prompt without images needs, which on nearly every model is nothing."""
+        if self._is_listed or (trial := self.trial.result()).is_causal:
+            return None
+        if isinstance(request, CachePrefill | Score) or request.options.prompt_logprobs is not None:
+            lacks = "it has no cache_prefill, score or prompt_logprobs"
+            raise DriverError(f"this model's tokens attend to later ones: {lacks}", "unsupported")
+        return Unsplit(max(len(ids) - trial.chunks_text, 1))
 
     def _length(self) -> Callable[[Inputs], int] | None:
         return self.trial.result().length if self._expands else None

@@ -85,7 +85,7 @@ class Tower:
     def objection(self, inputs: Inputs, takes_positions: bool) -> str | None:
         """Why, on the face of it, the text after this prompt's images is no ordinary text."""
         embedded = self._embed(inputs)
-        ids, made, own = embedded.ids, embedded.made, embedded.own
+        made, own = embedded.made, embedded.own
         if others := made.keys() - {*_PER_TOKEN, _LAYERS, "position_ids", "rope_deltas"}:
             return f"the model needs {min(others)}"
         kept = own.of(self._model) | own.of(self._language)
@@ -95,14 +95,22 @@ class Tower:
         shift = made.get("rope_deltas", kept.get("_rope_deltas"))
         if not takes_positions and shift is not None and np.any(np.array(shift)):
             return "an image moves the positions of the text after it"
-        with own.applied([]):
-            chunks = _chunked_prefill_enabled(
-                self._model,
-                input_ids=ids,
-                inputs_embeds=made["inputs_embeds"],
-                prefill_kwargs=embedded.given | made,
+        return None if self._chunks(embedded) else "the model reads images in one pass"
+
+    def chunks_text(self) -> bool:
+        """Whether mlx-vlm gives the last token of a prompt without images a pass of its own."""
+        return self._chunks(self._embed({"input_ids": np.array([[11, 40]], np.int32)}))
+
+    def _chunks(self, embedded: _Embedded) -> bool:
+        with embedded.own.applied([]):
+            return bool(
+                _chunked_prefill_enabled(
+                    self._model,
+                    input_ids=embedded.ids,
+                    inputs_embeds=embedded.made["inputs_embeds"],
+                    prefill_kwargs=embedded.given | embedded.made,
+                )
             )
-        return None if chunks else "the model reads a prompt with images in one pass"
 
     def _embed_piece(self, piece: Piece) -> dict[str, Any]:
         made = self._embed({"input_ids": np.array([piece.ids], np.int32)} | piece.inputs()).made

@@ -7,7 +7,7 @@ import base64
 import io
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,14 @@ class Trial:
     ) -> None:
         self._tower, self._probe, self._on_engine = tower, model_probe, on_engine
         self._takes_positions = takes_positions
+
+    @cached_property
+    def is_causal(self) -> bool:
+        return bool(self._on_engine(self._probe.is_causal))
+
+    @cached_property
+    def chunks_text(self) -> bool:
+        return bool(self._on_engine(self._tower.chunks_text))
 
     def length(self, inputs: Inputs) -> int:
         count: int = self._on_engine(lambda: self._tower.length(inputs))
