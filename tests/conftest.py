@@ -1,4 +1,5 @@
 import functools
+import os
 
 import mlx.core as mx
 import pytest
@@ -13,6 +14,9 @@ TEXT_KINDS = ("llama", "sliding", "hybrid", "mamba")
 # --stock-ops is the portable path, which Metal and CUDA run: lazy evaluation and queued steps.
 PATHS = pytest.mark.parametrize("path", [(), ("--stock-ops",)], ids=["default", "portable"])
 
+# CUDA and M5 chips would round float32 products to 10 bits, and the tests compare them exactly.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=20_000)
 settings.load_profile("quick")
@@ -22,6 +26,16 @@ settings.load_profile("quick")
 def patched():
     """For tests that run the engine's parts here. The oracle has a process of its own."""
     patches.for_attention()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def device(request):
+    """The CPU's kernels are tested on the CPU, also where there is a GPU."""
+    usual = mx.default_device()
+    if request.path.name.startswith("test_cpu_"):
+        mx.set_default_device(mx.cpu)
+    yield
+    mx.set_default_device(usual)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -16,6 +17,11 @@ TIMEOUT = 300
 
 def command(*arguments):
     return [sys.executable, "-m", "mlx_driver", *map(str, arguments)]
+
+
+def without_gpu_notes(stderr):
+    """What a start says of a GPU's kernels depends on the machine."""
+    return re.sub(r"mlx-driver: (compiling GPU|not using [\w ]+ kernel).*\n", "", stderr)
 
 
 def user(text):
@@ -89,7 +95,7 @@ class Host:
 
     @property
     def stderr(self):
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+        return without_gpu_notes(os.pread(self._log.fileno(), 1 << 24, 0).decode())
 
     def write(self, *requests):
         """Send requests, or raw bytes, in one write."""

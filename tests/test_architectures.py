@@ -36,7 +36,9 @@ SHARED_KV = {
 }
 MAMBA = {
     **dict.fromkeys(["mamba_n_heads", "mamba_num_heads", "mamba_d_conv"], 4),
-    **dict.fromkeys(["mamba_d_head", "mamba_head_dim", "mamba_d_state", "ssm_state_size"], 8),
+    **dict.fromkeys(["mamba_d_head", "mamba_head_dim"], 8),
+    # Metal's kernel for Mamba 2 takes only multiples of 32.
+    **dict.fromkeys(["mamba_d_state", "ssm_state_size", "state_size"], 32),
     **dict.fromkeys(["mamba_n_groups", "n_groups"], 1),
     "mamba_d_ssm": 32,
     "mamba_proj_bias": False,
@@ -269,7 +271,8 @@ def test_no_family_falls_back_to_a_slower_mode(runner, name, monkeypatch):
 
 
 def tiny_llama(kv_bits=None, **changes):
-    return Runner(TextBackend(build("llama", **SMALL | changes)), Ops(), kv_bits)
+    model = build("llama", **SMALL | changes)
+    return Runner(TextBackend(model), choose_ops(model, Settings(stock_ops=True)), kv_bits)
 
 
 @pytest.mark.parametrize("head_dim", [16, 64, 80])

@@ -133,11 +133,11 @@ def test_a_closed_stderr_costs_no_reply(model, how):
 
 def test_more_cache_files_than_descriptors_can_be_in_flight(model, tmp_path):
     def limit():
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (256, 256)
-        )  # A quarter of the usual 1,024, as on macOS.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # As on macOS.
 
     with Host(model, "--cache-dir", tmp_path / "managed", preexec_fn=limit) as host:
+        host.chat("CUDA holds dozens of descriptors itself.")
+        usual = psutil.Process(host.process.pid).num_fds()
         fields = [
             {"messages": [user(str(i))], "cache_path": str(tmp_path / str(i))} for i in range(300)
         ]
@@ -145,7 +145,7 @@ def test_more_cache_files_than_descriptors_can_be_in_flight(model, tmp_path):
         assert all(answer.result["token_count"] for answer in saved)
         answers = host.together([chat([], each, max_tokens=1) for each in fields])
         assert all(answer.cache_loaded for answer in answers)
-        assert psutil.Process(host.process.pid).num_fds() < 32
+        assert psutil.Process(host.process.pid).num_fds() < usual + 24
 
 
 def test_a_terminal_gets_a_hint_a_reply_on_its_own_line_and_ends_at_ctrl_d(model):

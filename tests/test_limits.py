@@ -55,7 +55,7 @@ def memory_for(host, free):
 @pytest.mark.skipif(sys.platform != "linux", reason="caps a running process with prlimit")
 @pytest.mark.parametrize("name", REFUSALS)
 def test_a_refusal_fits_in_a_little_memory_and_processor_time(driver, model, name):
-    host = driver(model, "--cache-memory", "1M")
+    host = driver(model, "--cache-memory", "1M", "--device", "cpu")  # CUDA compiles as it goes.
     usual = host.chat("a", response_format={"type": "json_object"}).text
     process = psutil.Process(host.process.pid)
     caps = {

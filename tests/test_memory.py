@@ -321,3 +321,27 @@ def test_asking_for_stats_does_not_keep_an_idle_driver_from_resting(tiny):
             host.stats()
             time.sleep(0.05)
         assert "resting" in host.stderr
+
+
+# Whatever refers to the pool's arrays during a pass makes MLX copy them.
+COPYING = """
+import mlx.core as mx
+from mlx_driver.backends.kv import pool
+from mlx_driver.backends.model.runner import Runner
+
+pool.LEAST_GROWTH, run = 4096, Runner.run
+
+def holding(self, *arguments):
+    self.held = [mx.array(x) for layer in self.pool.groups[0].storage.arrays for x in layer]
+    return run(self, *arguments)
+
+Runner.run = holding
+"""
+
+
+def test_steps_are_no_longer_queued_once_that_is_seen_to_copy_the_pool(driver, tiny):
+    model, request = tiny("llama", layers=2), generate("a", max_tokens=30, speculate=False)
+    with Host(model, "--stock-ops", launch=launcher(COPYING)) as host:
+        assert host.ask(**request).text == driver(model).ask(**request).text
+        assert host.stats()["engine"]["failed"] == ["queued steps"]
+    assert host.stderr.count("not using queued steps") == 1

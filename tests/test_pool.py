@@ -25,7 +25,8 @@ def new_pool(request):
 
 
 def values(keys, start):
-    running = np.cumsum((np.array(keys) + 3) * np.arange(1, len(keys) + 1)).astype(np.uint32)
+    running = np.cumsum((np.array(keys) + 3) * np.arange(1, len(keys) + 1))
+    running = running.astype(np.float32).view(np.uint32)  # A GPU may flush subnormal floats.
     return np.broadcast_to(running[start:, None], (1, 2, len(keys) - start, 2)).copy()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.host import command, system, user
+from tests.host import command, system, user, without_gpu_notes
 
 ROOT = Path(__file__).parent.parent
 
@@ -87,7 +87,8 @@ def test_candidates_are_printed_best_first(host, tiny):
 )
 def test_a_failure_is_one_line_and_a_status(tiny, flags, cause):
     result = run(tiny("llama"), "--prompt", "Hi", *flags)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    lines = without_gpu_notes(result.stderr).count("\n")
+    assert (result.returncode, result.stdout, lines) == (1, "", 1)
     assert cause in result.stderr
 
 

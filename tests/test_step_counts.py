@@ -65,8 +65,25 @@ def stock_step(batch):
     return primitives(model(mx.array([[2]] * batch), cache=cache))
 
 
-def test_a_batch_of_32_takes_little_more_than_mlx_lm_and_no_more_than_a_batch_of_4():
+def fuse_as_a_gpu_does(monkeypatch):
+    """On a CPU each of these is a dozen primitives, which would hide what the driver adds."""
+    routed = mx.fast.scaled_dot_product_attention
+
+    def one(x, *arguments, **options):
+        others = [each for each in (*arguments, *options.values()) if isinstance(each, mx.array)]
+        return mx.depends([x], others)[0]
+
+    def attend(q, k, v, **options):
+        return (one if isinstance(k, mx.array) else routed)(q, k, v, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(mx.fast, "rms_norm", one)
+    monkeypatch.setattr(mx.fast, "rope", one)
+
+
+def test_a_batch_of_32_takes_little_more_than_mlx_lm_and_no_more_than_a_batch_of_4(monkeypatch):
     runner = runner_for("llama")
+    fuse_as_a_gpu_does(monkeypatch)
     few, many = (step(runner, started(runner, range(20, 20 + size))) for size in (4, 32))
     assert sum(many.values()) <= 1.3 * sum(stock_step(32).values())
     assert many == few

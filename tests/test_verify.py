@@ -16,7 +16,7 @@ from mlx_driver.commands.verify.outcome import Failure
 from mlx_driver.commands.verify.replies import Done, Reply
 from mlx_driver.utils.protocol.events import Alternative, Logprob
 from tests import tiny_encoders
-from tests.host import command
+from tests.host import command, without_gpu_notes
 
 SHORTCUTS = {"batched", "speculative", "warm from a file", "warm from memory"}
 
@@ -82,7 +82,7 @@ def test_a_sound_model_passes_with_a_table_and_a_report(tiny, recorded):
         "model.safetensors": hashlib.sha256(weights).hexdigest()
     }
     assert result.report["versions"]["mlx"] == metadata.version("mlx")
-    *rows, engine, summary = result.process.stderr.splitlines()
+    *rows, engine, summary = without_gpu_notes(result.process.stderr).splitlines()
     used = result.report["engine"]
     assert all(name in engine for name in (used["device"], used["attention"], *used["shortcuts"]))
     assert [row.partition("  ")[0] for row in rows] == list(result.detail)

@@ -62,7 +62,9 @@ def warm_up(runner: Runner, model: object, free: int, report: Report) -> None:
 
 def _try_kernels(runner: Runner, ops: GpuOps, model: object, room: int) -> None:
     if ops.kernels:
-        KernelTrial(runner.probe, runner.mode, ops, room).decide(model)
+        KernelTrial(runner.probe, runner.mode, ops, room, runner.footprint.recurrent(0)).decide(
+            model
+        )
     for shortcut, failure in ops.verdicts.failures.items():
         runner.probe.record(shortcut, failure)
 

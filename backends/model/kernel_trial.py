@@ -52,12 +52,13 @@ class _Compared(Call):
 
 
 class KernelTrial:
-    def __init__(self, probe: Probe, mode: Mode, ops: GpuOps, room: int) -> None:
-        """`room` is the bytes that its keys and values may take."""
+    def __init__(self, probe: Probe, mode: Mode, ops: GpuOps, room: int, recurrent: int) -> None:
+        """`room` is the bytes that its keys and values may take, and again its recurrent state."""
         self._probe, self._mode, self._ops = probe, mode, ops
         self._forward: Forward = probe.build(mode)
         self._pool = self._forward.new_pool()
         self._long = max(min(LONG, room // max(self._pool.token_bytes, 1)), 2 * BLOCK)
+        self._batch = max(min(BATCH, room // max(recurrent, 1)), 2)
 
     def decide(self, model: object) -> None:
         """`model` is all that tells this model's speed from another's."""
@@ -67,7 +68,7 @@ class KernelTrial:
         passes, form = ops.verdicts.passes, (attention.SOURCE, self._mode, model)
         if passes("attention kernel", form, self._mismatch):
             alone = passes("attention kernel for one sequence", form, partial(self._lag, 1))
-            batched = passes("attention kernel for batches", form, partial(self._lag, BATCH))
+            batched = passes("attention kernel for batches", form, partial(self._lag, self._batch))
             ops.paged.alone, ops.paged.batched = alone, batched
         self._pool.reset()
         mx.clear_cache()
