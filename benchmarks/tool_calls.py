@@ -5,11 +5,12 @@ The free side gets the same prompt as text and no tools, so nothing constrains o
 """
 
 import argparse
-import statistics
+from itertools import product
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any
 
+from benchmarks.peers.base import Failure
 from benchmarks.results import Readings, reading
 from benchmarks.texts import Texts
 from mlx_driver import load
@@ -23,12 +24,14 @@ _RESULTS = {
 _TASK = (
     "What is the delivery status of the latest order of ada@example.com? First call find_customer."
 )
-_LETTERS = (
-    "Email ada@example.com that the meeting on Friday has moved to ten, in the small room.",
-    "Send bob@example.com an email of two sentences that thanks him for the quarterly report.",
-    "Write to eve@example.com and ask when the new servers will be delivered to the Oslo office.",
+_PEOPLE = ("ada", "bob", "eve", "joe", "kim", "max")
+_NOTES = (
+    "The meeting on Friday has moved to ten.",
+    "Thank you for the quarterly report.",
+    "When will the new servers reach the office?",
+    "Please send me the slides before lunch.",
+    "Our train leaves from the second platform.",
 )
-_ROUNDS = 7
 
 
 def _tool(name: str, description: str, **parameters: str) -> dict[str, Any]:
@@ -76,37 +79,57 @@ def tool_loop(model: Model, thinking: bool, pause: float) -> None:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
 
 
-def speeds(model: Model, speculate: bool) -> dict[str, float]:
-    """The median tokens a second of whole replies to cached prompts, the two sides in turn."""
-    prompts = []
-    for letter in _LETTERS:
-        asked = {"messages": [{"role": "user", "content": letter}], "tools": _TOOLS}
-        rendered = model.request({"method": "render", **asked, "reasoning_effort": "none"})
-        prompts.append(rendered["formatted_prompt"])
-    features = model.capabilities()["features"]["chat_template"].get("tool_call_format", {})
-    primer = features.get("call_start", "<tool_call>")
-    rates: dict[str, list[float]] = {"constrained": [], "free": []}
-    for _ in range(_ROUNDS + 1):
-        for side, tools in (("constrained", _TOOLS), ("free", [])):
-            started, tokens = perf_counter(), 0
-            for prompt in prompts:
+def _asking(person: str, note: str) -> list[Any]:
+    """With two examples before it, even a small model writes a valid call on its own."""
+    messages: list[Any] = []
+    for to, body in (("sue", "See you soon."), ("tom", "Lunch is at noon."), (person, note)):
+        arguments = {"to": f"{to}@example.com", "body": body}
+        call = {"function": {"name": "send_email", "arguments": arguments}}
+        messages += [
+            {"role": "user", "content": f"Email {to}@example.com: {body}"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "Sent."},
+        ]
+    return messages[:-2]
+
+
+def speeds(name: str | Path, speculate: bool) -> dict[str, float]:
+    """Tokens a second of whole replies to computed prompts, where both sides wrote the same call.
+
+    Each side has its own driver, as one would draft a reply from the other's.
+    """
+    seconds, tokens = {"constrained": 0.0, "free": 0.0}, 0
+    with load(name) as first, load(name) as second:
+        sides = [("constrained", first, _TOOLS), ("free", second, [])]
+        for person, note in product(_PEOPLE, _NOTES):
+            asked = {"messages": _asking(person, note), "tools": _TOOLS, "reasoning_effort": "none"}
+            prompt = first.request({"method": "render", **asked})["formatted_prompt"]
+            taken, replies = {}, []
+            sides.reverse()
+            for side, model, tools in sides:
+                model.complete(prompt, tools=tools, max_tokens=1, temperature=0)
+                started = perf_counter()
                 reply = model.complete(
-                    prompt + primer,
-                    primer=primer,
+                    prompt,
                     tools=tools,
                     temperature=0,
-                    max_tokens=40,
+                    max_tokens=80,
                     speculate=speculate,
+                    verbatim=True,
                 )
-                tokens += reply.usage.generation_tokens
-            rates[side].append(tokens / (perf_counter() - started))
-    # The first round computes the prompts, and compiles the grammar.
-    return {side: statistics.median(found[1:]) for side, found in rates.items()}
+                taken[side] = perf_counter() - started
+                replies.append(reply)
+            called = any(reply.finish_reason == "tool_calls" for reply in replies)
+            if called and replies[0].text == replies[1].text:
+                tokens += replies[0].usage.generation_tokens
+                seconds = {side: total + taken[side] for side, total in seconds.items()}
+    if not tokens:
+        raise Failure("the model never wrote the same call on both sides")
+    return {side: tokens / total for side, total in seconds.items()}
 
 
 def constrained_calls(folder: Path, texts: Texts) -> dict[str, Readings]:
-    with load(folder) as model:
-        found = {"speculating": speeds(model, True), "token by token": speeds(model, False)}
+    found = {"speculating": speeds(folder, True), "token by token": speeds(folder, False)}
     return {
         peer: {name: reading(sides[side], "tok/s") for name, sides in found.items()}
         for peer, side in (("driver", "constrained"), ("free", "free"))
@@ -119,14 +142,14 @@ def main() -> None:
     parser.add_argument("--only", choices=("loop", "speed"))
     parser.add_argument("--pause", type=float, default=0, help="the seconds that a tool takes")
     arguments = parser.parse_args()
-    with load(arguments.model) as model:
-        for thinking in (False, True) if arguments.only != "speed" else ():
-            tool_loop(model, thinking, arguments.pause)
-        for speculate in (False, True) if arguments.only != "loop" else ():
-            sides = ", ".join(
-                f"{side} {rate:.1f}" for side, rate in speeds(model, speculate).items()
-            )
-            print(f"tok/s with speculation {'on' if speculate else 'off'}: {sides}")
+    if arguments.only != "speed":
+        with load(arguments.model) as model:
+            for thinking in (False, True):
+                tool_loop(model, thinking, arguments.pause)
+    for speculate in (False, True) if arguments.only != "loop" else ():
+        rates = speeds(arguments.model, speculate).items()
+        sides = ", ".join(f"{side} {rate:.1f}" for side, rate in rates)
+        print(f"tok/s with speculation {'on' if speculate else 'off'}: {sides}", flush=True)
 
 
 if __name__ == "__main__":
