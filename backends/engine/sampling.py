@@ -127,7 +127,10 @@ class Sampler:
         masks = {
             index: draw.allowed for index, draw in enumerate(draws) if draw.allowed is not None
         }
-        if masks:
+        if xp is np:  # In place: the pages of large temporaries cost more than the masking.
+            for index, mask in masks.items():
+                np.copyto(logits[index], -np.inf, where=~mask)
+        elif masks:
             at, allowed = xp.array(list(masks)), xp.array(np.stack(list(masks.values())))
             logits[at] = xp.where(allowed, logits[at], -np.inf)
         return logits
