@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from mlx_driver.backends.distributed import ring_timer
-from mlx_driver.backends.distributed.leader import LeadRecurrent
+from mlx_driver.backends.distributed.leader import LeadRecurrent, LeadRunner
 from mlx_driver.backends.kv.recurrent import RecurrentState
 from mlx_driver.utils.sizes import parse_size
 from tests import oracle, tiny_models
@@ -154,7 +154,10 @@ def test_cache_files_serve_a_restart_and_other_layouts(driver, models, tmp_path,
 
 def test_every_verb_of_recurrent_state_is_mirrored():
     verbs = {name for name, x in vars(RecurrentState).items() if callable(x) and name[0] != "_"}
-    assert verbs - {"settle"} <= vars(LeadRecurrent).keys()  # Each rank's own pass calls that.
+    local = {"settle", "forget"}  # Each rank's own pass calls these.
+    recorded = {"remember", "undo"}  # These do nothing unless the runner records.
+    assert verbs - local - recorded <= vars(LeadRecurrent).keys()
+    assert LeadRunner.records is False
 
 
 def test_each_rank_holds_about_half_of_the_weights(driver, tiny, models):

@@ -57,6 +57,8 @@ def identity(checkpoint: Checkpoint, settings: Settings, ops: Ops) -> str:
 class ShardRunner(Runner):
     """Finishes each pass before it returns, so that all ranks meet in the same sums in order."""
 
+    records = False  # The ranks' recurrent states go back to savepoints only.
+
     def __init__(self, backend: Backend, ops: Ops, kv_bits: int | None) -> None:
         ops.lazy = ops.compiles = False
         super().__init__(backend, ops, kv_bits)
