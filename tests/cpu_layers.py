@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_driver.backends.device.cpu import accelerate
 from mlx_driver.backends.device.cpu.kernels import jit
 from mlx_driver.backends.device.cpu.kernels.ir import Target
 from mlx_driver.backends.device.cpu.tensor import Tensor
+from mlx_driver.backends.model.patches import for_cpu
 
 AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
 
@@ -32,7 +32,7 @@ def pair(layer):
     """The layer accelerated, and its stock float32 twin."""
     stock = copy.deepcopy(layer)
     stock.set_dtype(mx.float32)
-    accelerate(layer)
+    for_cpu(layer)
     return layer, stock
 
 

@@ -15,7 +15,6 @@ from mlx_lm.models import gated_delta, ssm
 
 pytest.importorskip("llvmlite")
 
-from mlx_driver.backends.device.cpu import accelerate
 from mlx_driver.backends.device.cpu.kernels import (
     attention,
     jit,
@@ -27,6 +26,7 @@ from mlx_driver.backends.device.cpu.kernels import (
 )
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.tensor import Tensor, adopt
+from mlx_driver.backends.model.patches import for_cpu
 from tests.cpu_layers import AARCH64, check, normal, on_other_processor, pair
 
 pytestmark = pytest.mark.skipif(jit.host() is None, reason="this processor runs stock MLX")
@@ -35,7 +35,7 @@ pytestmark = pytest.mark.skipif(jit.host() is None, reason="this processor runs 
 @pytest.fixture(autouse=True)
 def installed():
     mx.random.seed(0)
-    accelerate(nn.Linear(32, 4))
+    for_cpu(nn.Linear(32, 4))
 
 
 def test_ids_outside_the_embedding_give_zeros():

@@ -6,15 +6,18 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.tuner.lora import LoRALinear
+from mlx_vlm.utils import load_model as load_vlm
 
 from mlx_driver.backends.model.base import Feed
 from mlx_driver.backends.model.mlx_lm import TextBackend
+from mlx_driver.backends.model.mlx_vlm import VisionBackend
+from mlx_driver.backends.model.patches import for_cpu
 from mlx_driver.backends.model.runner import Runner
-from tests import random_models
+from mlx_driver.backends.model.vision.memo import Memos
+from tests import random_models, tiny_vision
 from tests.random_models import TOKENS, error, stock_logits
 from tests.test_architectures import FAMILIES, SMALL
 
-accelerate = pytest.importorskip("mlx_driver.backends.device.cpu").accelerate
 attending = pytest.importorskip("mlx_driver.backends.device.cpu.attending")
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
@@ -43,7 +46,7 @@ def divergence(expected, got):
 
 
 def start(model, kv_bits=None):
-    return Runner(TextBackend(model), accelerate(model), kv_bits)
+    return Runner(TextBackend(model), for_cpu(model), kv_bits)
 
 
 def in_pieces(runner, tokens, cuts):
@@ -125,6 +128,21 @@ def test_after_the_start_no_size_of_pass_runs_model_code(name, monkeypatch):
     got = in_pieces(runner, TOKENS, [19, 20, 27])
     monkeypatch.undo()
     assert error(got, stock_logits(build(name))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
+)
+def test_text_is_replayed_on_models_with_multimodal_positions(kind, tmp_path, monkeypatch):
+    folder = tiny_vision.build(kind, tmp_path / "model")
+    model, stock = load_vlm(folder), load_vlm(folder).language_model
+    runner = Runner(VisionBackend(model, Memos(), True), for_cpu(model))
+    monkeypatch.setattr(type(stock), "__call__", None)
+    got = in_pieces(runner, TOKENS, [19, 20, 27])
+    monkeypatch.undo()
+    assert error(got, np.array(stock(mx.array([TOKENS])).logits[0])) < 1e-4
+    too_many_logits = runner.forward([Feed(runner.new_state(), TOKENS * 3, 3 * len(TOKENS))])[0]
+    np.testing.assert_array_equal(too_many_logits[: len(TOKENS)], got)  # That was not replayed.
 
 
 def test_a_hybrids_sequences_of_unequal_lengths_share_one_pass(monkeypatch):

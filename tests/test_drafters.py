@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests import tiny_drafters, tiny_vision
+from tests.conftest import PATHS
 from tests.host import Host, assistant, chat, generate, user
 from tests.test_vision import prelude
 from tests.tiny_drafters import BLOCK
@@ -31,6 +32,12 @@ NO_SLICES = """
 from mlx_driver.backends.device import attention, portable
 portable.PortablePlanner.reads_slices = False
 attention._alone = lambda row, tokens, _: attention.Gather([row], [tokens], (1, len(tokens), 256))
+"""
+# As on a GPU. A replayed step records no states, and feeds the tokens that it kept again.
+NO_REPLAY = """
+if sys.platform == "linux":
+    from mlx_driver.backends.device.cpu.ops import CpuOps
+    CpuOps.replays = False
 """
 OWN_CACHES = """
 from mlx_driver.backends.model.drafters import probe
@@ -145,18 +152,21 @@ def test_tools_schemas_samples_and_images_are_drafted_for(host, damped, tmp_path
     assert answer.tokens == tiny_vision.stock(damped[0], messages, images, 90)[1]
 
 
-def test_a_partly_rejected_draft_costs_a_hybrid_no_second_pass(host):
-    before = host.stats()["computed_tokens"]
+@PATHS
+def test_a_partly_rejected_draft_costs_a_hybrid_no_second_pass(damped, path):
+    flags = "--drafter", damped[1], "--draft-block-size", "4", *path
     prompts = [[70 + index] * 5 for index in range(3)]
     options = {"max_tokens": 80, "temperature": 1.5, "seed": 1}
-    answers = host.together([generate(each, **options) for each in prompts])
-    stats = host.stats()
+    with Host(damped[0], *flags, launch=prelude(NO_REPLAY)) as host:
+        before = host.stats()["computed_tokens"]
+        answers = host.together([generate(each, **options) for each in prompts])
+        stats = host.stats()
+        plain = [host.generate(each, speculate=False, **options).text for each in prompts]
     assert all(0 < each.accepted_tokens < each.draft_tokens - 3 for each in answers)
     fed = sum(5 + each.decode_steps + each.draft_tokens for each in answers)
     assert stats["computed_tokens"] - before == fed
     assert "recorded states" in stats["engine"]["shortcuts"]
-    for answer, prompt in zip(answers, prompts, strict=True):
-        assert answer.text == host.generate(prompt, speculate=False, **options).text
+    assert [each.text for each in answers] == plain
 
 
 def test_stop_strings_and_cancels_work_while_drafting(host):

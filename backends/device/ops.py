@@ -43,6 +43,7 @@ class Ops:
     lazy = True  # Whether building the next step can overlap with evaluating this one.
     fuses = True  # Whether fewer, larger products are faster.
     compiles = True  # Whether steps of a few tokens a sequence are compiled.
+    replays = False  # Whether `replay` may do a pass.
     fixed_shapes = False  # Whether a shape that MLX has not seen costs more than any padding.
     prefill_chunk = 2048
     shared_chunk = 256  # The prefill chunk while other replies are streaming.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Patch(NamedTuple):
-    owner: Any  # A module.
+    owner: Any  # A module or a class.
     name: str
     wrap: Callable[[Any], Any]  # From the library's function to the one that takes its place.
     parameters: tuple[str, ...] = ()  # Those that the function must have, in this order.

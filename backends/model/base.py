@@ -1,5 +1,6 @@
 """What goes into a forward pass and comes out, and what a model must offer for one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -85,6 +86,9 @@ class Backend(Protocol):
 
     def make_cache(self) -> list[Any]:
         """The model's own empty cache objects, one for each layer."""
+
+    def text_positions(self, segment: Segment) -> Iterable[int]:
+        """Those by which its tokens are rotated, for a segment that holds no image."""
 
     def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
         """The model's further arguments, for tokens of `shape` whose padding repeats the last."""

@@ -24,6 +24,4 @@ def choose_ops(model: nn.Module, settings: Settings) -> Ops:
         return ops
     if settings.stock_ops or sys.platform != "linux":
         return Ops()
-    from mlx_driver.backends.device.cpu import accelerate
-
-    return accelerate(model)
+    return patches.for_cpu(model)

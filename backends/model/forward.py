@@ -118,18 +118,19 @@ class Forward:
         taps, template = any(each.taps for each in segments), self.recurrent_template
         for state in states:
             state.forget()
-        replays = self.mode.handles and recurrent.can_batch(template) and draws is None
-        if replays and not (image or self._backend.takes_positions):
+        replays = ops.replays and self.mode.handles and recurrent.can_batch(template)
+        if replays and draws is None and not image:
 
             def recorded(tokens: Any, before: Any, after: Any, picked: Any, caches: Any) -> Any:
-                at = Positions(before, after)
-                logits, hidden = self._call(tokens, at, accesses, caches, {}, picked, True)
+                at, given = Positions(before, after), {}
+                if self._backend.takes_positions:
+                    at, given = Positions(0, 1), {"position_ids": before[:, None]}
+                logits, hidden = self._call(tokens, at, accesses, caches, given, picked, True)
                 return logits, [ops.logits(each) for each in hidden]
 
             lengths = [len(each.tokens) for each in segments]
-            work = Pass(
-                ids, positions, lengths, accesses, template, states, wanted, self.mode, taps
-            )
+            seen = [at for each in segments for at in self._backend.text_positions(each)]
+            work = Pass(ids, seen, lengths, accesses, template, states, wanted, self.mode, taps)
             if replayed := ops.replay(work, recorded):
                 self.hidden = _joined([mx.array(each) for each in replayed[1]])
                 return replayed[0] if wanted else None

@@ -19,6 +19,9 @@ class TextBackend:
     def make_cache(self) -> list[Any]:
         return list(lm_module("models.cache").make_prompt_cache(self.model))
 
+    def text_positions(self, segment: Segment) -> range:
+        return range(segment.start, segment.start + len(segment.tokens))
+
     def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
         return {}
 

@@ -71,6 +71,10 @@ class VisionBackend:
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._language))
 
+    def text_positions(self, segment: Segment) -> range:
+        start = int(self._positions(segment)[0, 0]) if self.takes_positions else segment.start
+        return range(start, start + len(segment.tokens))
+
     def inputs(self, segments: list[Segment], shape: tuple[int, int]) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
         media, start = segments[0].media, segments[0].start

@@ -17,7 +17,10 @@ from mlx_driver.backends.model.lazy_imports import Finder
 from mlx_driver.utils.errors import DriverError
 
 if TYPE_CHECKING:
+    import mlx.nn as nn
+
     from mlx_driver.backends.device.gpu.ops import GpuOps
+    from mlx_driver.backends.device.ops import Ops
 
 _GATED_DELTA_FILES = re.compile(r"mlx_v?lm\.models\.(\w+\.)?gated_delta")
 _GATED_DELTA = "q", "k", "v", "g", "beta", "state"
@@ -121,6 +124,13 @@ def for_encoder(module: Any) -> None:
 
     parameters = "queries", "keys", "values", "cache", "scale", "mask"
     apply([Patch(module, "scaled_dot_product_attention", lambda _: attention, parameters)])
+
+
+def for_cpu(model: "nn.Module") -> "Ops":
+    """Kernels behind MLX's functions and those of the model's files. Plain arrays pass by them."""
+    from mlx_driver.backends.device.cpu import accelerate
+
+    return accelerate(model, apply)
 
 
 def for_cuda(ops: "GpuOps") -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_driver.backends.device.cpu.recording import Unrecordable
+from mlx_driver.backends.device.cpu.recording import TOKENS, Unrecordable
 from mlx_driver.backends.device.cpu.tensor import Symbol, address
 
 Slot = tuple[int, int]  # Which cache, and which of its arrays.
@@ -27,6 +27,7 @@ class Carried:
     slot: Slot
     used_as: tuple[int, ...] | None = None  # Its shape for one sequence.
     in_place: bool = False  # Whether its kernel can write where it reads.
+    shape = (TOKENS,)  # Models check the size of its batch. The rest is not known yet.
 
     def use(self, shape: tuple[int, ...], in_place: bool = False) -> Slot:
         if self.used_as is not None:
@@ -52,6 +53,7 @@ class Window:
 
     carried: Carried
     inputs: Symbol
+    shape = TOKENS, None  # How many were carried is not known yet.
 
     def __getitem__(self, index: Any) -> Advanced:
         match index:
@@ -62,6 +64,19 @@ class Window:
         raise Unrecordable("the model keeps other inputs of its convolution than the last")
 
 
+def keep_window(cache: Any, index: int, source: Any, width: int, lengths: Any = None) -> Any:
+    """mlx-vlm's `update_window`, which would work out its slice from the shape."""
+    if type(source) is not Window or lengths is not None:
+        return None
+    cache.cache[index] = source[:, -width:]
+    return cache.cache[index]
+
+
+def _fields(cache: Any) -> dict[str, Any]:
+    """mlx-vlm counts revisions only to know when what it derived from the others is stale."""
+    return {k: v for k, v in vars(cache).items() if k != "cache" and not k.endswith("_revision")}
+
+
 class StandIns:
     """Caches to record a pass with."""
 
@@ -69,7 +84,7 @@ class StandIns:
         self.caches = [copy.copy(cache) for cache in template]
         for layer, cache in enumerate(self.caches):
             cache.cache = [Carried((layer, index)) for index in range(len(cache.cache))]
-        self._fields = [vars(cache) | {"cache": None} for cache in self.caches]
+        self._fields = list(map(_fields, self.caches))
         self.arrays: list[Carried] = [x for cache in self.caches for x in cache.cache]
 
     def check(self) -> None:
@@ -80,7 +95,7 @@ class StandIns:
                 raise Unrecordable("the model computes its recurrent state by itself")
             if got.rows not in (None, given.used_as[0]):
                 raise Unrecordable("the model keeps more inputs than its convolution needs")
-        if self._fields != [vars(cache) | {"cache": None} for cache in self.caches]:
+        if self._fields != list(map(_fields, self.caches)):
             raise Unrecordable("the model keeps more than arrays in its recurrent caches")
 
 

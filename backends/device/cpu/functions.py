@@ -10,31 +10,30 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from numpy.typing import NDArray
 
 from mlx_driver.backends.device.cpu import layers, routing, scans
 from mlx_driver.backends.device.cpu.attending import Schedule, Span
-from mlx_driver.backends.device.cpu.carried import Advanced, Carried, Window
+from mlx_driver.backends.device.cpu.carried import Advanced, Carried, Window, keep_window
 from mlx_driver.backends.device.cpu.kernels import attention, pool, rowwise
 from mlx_driver.backends.device.cpu.kernels.formats import Format
-from mlx_driver.backends.device.cpu.recording import Integers, active, launch, needs_values
+from mlx_driver.backends.device.cpu.recording import active, launch, needs_values
+from mlx_driver.backends.device.cpu.rope import rope
 from mlx_driver.backends.device.cpu.tensor import (
     HELD,
     Held,
     Symbol,
     Tensor,
-    address,
     adopt,
+    by_head,
     concatenated,
     dense,
     elementwise,
     empty,
-    evaluated,
     rows,
 )
 from mlx_driver.backends.device.libraries import lm_module
+from mlx_driver.backends.device.patch import Patch
 
-_NO_OFFSET = np.zeros(1, np.int32)
 _ACTIVATIONS = (
     *("silu", "gelu", "gelu_approx", "gelu_fast_approx", "sigmoid"),
     *("softplus", "relu", "relu2"),
@@ -60,11 +59,9 @@ _ROUTING = (
     routing.take_along_axis,
     routing.sum,
 )
-_OURS = {*HELD, routing.Indices, Carried, Advanced}
+_OURS = {*HELD, routing.Indices, Carried, Advanced, Window}
 _COMPILED = type(nn.relu)
 served: set[ModuleType] = set()  # The files whose functions have been replaced.
-
-Replacement = tuple[Any, str, Callable[..., Any]]  # An owner, its attribute, and the new value.
 
 
 def _norm(x: Held, centred: bool, weight: Any, bias: Any, eps: float) -> Any:
@@ -91,26 +88,6 @@ def layer_norm(x: Held, weight: Any, bias: Any, eps: float, **_: Any) -> Any:
     return _norm(x, True, weight, bias, eps)
 
 
-@functools.cache
-def _frequencies(dims: int, base: float) -> tuple[NDArray[np.float32], int]:
-    """Rounded as MLX rounds them: at late positions the last bit shows."""
-    step = np.log(np.float32(base)) / np.float32(dims // 2)
-    table = np.array(mx.exp(mx.arange(0, -(dims // 2), -1, dtype=mx.float32) * float(step)))
-    return table, address(table)
-
-
-@functools.lru_cache(64)
-def _reciprocals(periods: bytes) -> tuple[NDArray[np.float32], int]:
-    with np.errstate(divide="ignore"):
-        table = np.reciprocal(np.frombuffer(periods, np.float32))
-    return table, address(table)
-
-
-def by_head(x: Held) -> Held:
-    """[batch, heads, length, dim] with each head's vector dense."""
-    return x if x.host.strides[3] == 4 else dense(x)
-
-
 def by_token(x: Held) -> tuple[Held, int, int]:
     """`x` with its tokens evenly spaced, and the bytes from head to head and token to token."""
     x = by_head(x)
@@ -118,46 +95,6 @@ def by_token(x: Held) -> tuple[Held, int, int]:
     if batch == 1 or length == 1 or row == length * token:
         return x, head, token if length > 1 else row
     return by_token(dense(x.swapaxes(1, 2)).swapaxes(1, 2))
-
-
-def rope(
-    x: Held,
-    dims: int,
-    *,
-    traditional: bool,
-    base: float | None,
-    scale: float,
-    offset: Any,
-    freqs: Any = None,
-    **_: Any,
-) -> Any:
-    if x.ndim != 4 or dims % 2 or not 0 < dims <= x.shape[3] or (base is None) == (freqs is None):
-        return None
-    batch, heads, length, dim = x.host.shape
-    if freqs is None:
-        table = _frequencies(dims, base)
-    elif type(freqs) is Symbol:
-        return None
-    elif freqs.shape == (dims // 2,) and (periods := adopt(freqs)) is not None:
-        table = _reciprocals(periods.host.tobytes())
-    else:
-        return None
-    offsets = _NO_OFFSET
-    if type(offset) is not int:
-        if getattr(offset, "shape", None) not in ((), (1,), (batch,)) or not evaluated(offset):
-            return None
-        offsets = offset.host if type(offset) is Integers else np.array(offset, np.int32).ravel()
-        offset = 0
-    x, y = by_head(x), empty(x.host.shape)
-    commands = pool.by_rows(
-        rowwise.rotate,
-        (dim, dims, bool(traditional)),
-        heads * dim,
-        *(x.pointer, *x.host.strides[:3], table[1], address(offsets), 4 if offsets.size > 1 else 0),
-        *(offset, scale, y.pointer, heads, length),
-    )
-    launch(commands, (batch, length), table, offsets)
-    return y
 
 
 def _by_row(x: Held) -> tuple[Held, int, int]:
@@ -277,63 +214,68 @@ def _involving(stock: Callable[..., Any], fast: Callable[..., Any]) -> Callable[
 
 
 @functools.cache
-def _activations() -> dict[int, Callable[..., Any]]:
-    """Replacements, by the id of the stock function."""
+def _activations() -> dict[int, str]:
+    """Their formulas, by the id of the stock function."""
     found = {name: getattr(nn, name) for name in _ACTIVATIONS}
     found["swiglu"] = lm_module("models.activations").swiglu
-    return {
-        id(stock): _dispatching(stock, functools.partial(elementwise, name))
-        for name, stock in found.items()
-    }
+    return {id(stock): name for name, stock in found.items()}
 
 
-def _of_mlx() -> Iterator[Replacement]:
-    for fast in (rms_norm, layer_norm, rope, scaled_dot_product_attention):
-        yield mx.fast, fast.__name__, _dispatching(getattr(mx.fast, fast.__name__), fast)
-    found: dict[str, Callable[..., Any]] = {name: _formula(own) for name, own in _FORMULAS.items()}
-    found |= {f.__name__: f for f in (split, expand_dims, reshape, unflatten, clip, *_ROUTING)}
-    for name, other in found.items():
-        yield mx, name, _dispatching(getattr(mx, name), other)
-    yield mx, "concatenate", _involving(mx.concatenate, concatenate)
+def _for_tensors(owner: Any, name: str, fast: Callable[..., Any], *parameters: str) -> Patch:
+    return Patch(owner, name, functools.partial(_dispatching, fast=fast), parameters)
+
+
+def _for_any_of_ours(owner: Any, name: str, fast: Callable[..., Any], *parameters: str) -> Patch:
+    return Patch(owner, name, functools.partial(_involving, fast=fast), parameters)
+
+
+def _of_mlx() -> Iterator[Patch]:
+    for norm in (rms_norm, layer_norm):
+        yield _for_tensors(mx.fast, norm.__name__, norm, "x", "weight", "eps")
+    yield _for_tensors(mx.fast, "rope", rope, "a", "dims", "traditional", "base", "scale", "offset")
+    attend = scaled_dot_product_attention
+    yield _for_tensors(mx.fast, attend.__name__, attend, "q", "k", "v", "scale", "mask", "sinks")
+    for name, own in _FORMULAS.items():
+        yield _for_tensors(mx, name, _formula(own))
+    for fast in (split, expand_dims, reshape, unflatten, clip, *_ROUTING):
+        yield _for_tensors(mx, fast.__name__, fast)
+    yield _for_any_of_ours(mx, "concatenate", concatenate)
     for name in ("stop_gradient", "contiguous"):
-        yield mx, name, _involving(getattr(mx, name), _recorded)
+        yield _for_any_of_ours(mx, name, _recorded)
 
 
-def _of_operators() -> Iterator[Replacement]:
-    """Tensors' own methods whose kernels are built on Tensors."""
-    for kind in HELD:
-        yield kind, "sum", _dispatching(mx.array.sum, routing.sum)
-        yield kind, "__matmul__", _dispatching(mx.array.__matmul__, layers.times_transposed)
-    yield Tensor, "__getitem__", _dispatching(Tensor.__getitem__, routing.lookup)
-
-
-def _of_module(module: ModuleType) -> Iterator[Replacement]:
+def _of_module(module: ModuleType) -> Iterator[Patch]:
+    served.add(module)
     for name, value in list(vars(module).items()):
-        if id(value) in _activations():
-            yield module, name, _activations()[id(value)]
+        if formula := _activations().get(id(value)):
+            yield _for_tensors(module, name, functools.partial(elementwise, formula))
         elif name in _UNCOMPILED and type(value) is _COMPILED:
             # MLX keeps no reference to the plain function that Python can reach.
             parts = value.__code__, value.__globals__, name, value.__defaults__, value.__closure__
-            yield module, name, _involving(value, FunctionType(*parts))
-        elif name in _SCANS and _SCAN_FILES.fullmatch(module.__name__) and module not in served:
-            yield module, name, _dispatching(value, _SCANS[name])
-    served.add(module)
+            yield _for_any_of_ours(module, name, FunctionType(*parts))
+        elif name in _SCANS and _SCAN_FILES.fullmatch(module.__name__):
+            yield _for_tensors(module, name, _SCANS[name])
+    if module.__name__ == "mlx_vlm.models.cache":
+        parameters = "index", "source", "width"
+        yield _for_any_of_ours(module.ArraysCache, "update_window", keep_window, *parameters)
 
 
-def replacements(classes: Iterable[type]) -> list[Replacement]:
-    """Those not yet made. The files that define `classes` hold their own activations."""
-    found = [] if served else [*_of_mlx(), *_of_operators()]
+def patches(classes: Iterable[type]) -> list[Patch]:
+    """Those not yet given. The files that define `classes` hold their own activations."""
+    found = [] if served else list(_of_mlx())
     names = {base.__module__ for kind in classes for base in kind.__mro__}
-    names |= {
-        "mlx.nn",
-        "mlx.nn.layers.activations",
-        *filter(_SCAN_FILES.fullmatch, list(sys.modules)),
-    }
-    for name in names & sys.modules.keys():
-        found += _of_module(sys.modules[name])
+    names |= {"mlx.nn", "mlx.nn.layers.activations", "mlx_vlm.models.cache"}
+    names |= set(filter(_SCAN_FILES.fullmatch, list(sys.modules)))
+    for module in {sys.modules[name] for name in names & sys.modules.keys()} - served:
+        found += _of_module(module)
     return found
 
 
-def install(classes: Iterable[type]) -> None:
-    for owner, name, replacement in replacements(classes):
-        setattr(owner, name, replacement)
+# Tensors' own methods whose kernels are built on Tensors, and whose method each falls back on.
+_METHODS: list[tuple[type, type, str, Callable[..., Any]]] = [
+    *((kind, mx.array, "sum", routing.sum) for kind in HELD),
+    *((kind, mx.array, "__matmul__", layers.times_transposed) for kind in HELD),
+    (Tensor, Tensor, "__getitem__", routing.lookup),
+]
+for _kind, _base, _name, _fast in _METHODS:
+    setattr(_kind, _name, _dispatching(getattr(_base, _name), _fast))

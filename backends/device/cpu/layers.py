@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx.nn.layers import distributed
 
-from mlx_driver.backends.device.cpu import routing, scans
+from mlx_driver.backends.device.cpu import rope, routing, scans
 from mlx_driver.backends.device.cpu.kernels import matmul, recurrent, tiling
 from mlx_driver.backends.device.cpu.kernels.formats import Format
 from mlx_driver.backends.device.cpu.kernels.jit import target
@@ -235,12 +235,14 @@ _FAST: dict[Any, Fast] = {
     **{kind.__call__: _adopting(kind.__call__) for kind in (nn.RMSNorm, nn.LayerNorm, nn.RoPE)},
 }
 # Known by name, since mlx-vlm may not be installed.
-_EXPERT_FILES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
-_EXPERTS: dict[str, Fast] = {
+_LIBRARIES = ("mlx_lm.models.", "mlx_vlm.models.")
+_NAMED: dict[str, Fast] = {
     "SwitchLinear.__call__": _experts,
     "QuantizedSwitchLinear.__call__": _experts,
     "SwitchGLU.__call__": _switch,
     "SwitchMLP.__call__": _switch,
+    "MRoPERotaryEmbedding.apply_rotary": rope.multimodal,
+    "Qwen3_5GatedDeltaNet._causal_conv1d_decode": lambda layer, x: layer.conv1d(x),
 }
 
 
@@ -256,10 +258,10 @@ def _either(fast: Fast, stock: Callable[..., mx.array]) -> Callable[..., mx.arra
 def _accelerated(kind: type) -> type:
     """Only stock methods are replaced: a subclass that has its own keeps it."""
     methods = {}
-    for name in ("__call__", "as_linear"):
+    for name in ("__call__", "as_linear", "apply_rotary", "_causal_conv1d_decode"):
         stock: Any = getattr(kind, name, None)
-        of_experts = getattr(stock, "__module__", "") in _EXPERT_FILES
-        if fast := _EXPERTS.get(stock.__qualname__) if of_experts else _FAST.get(stock):
+        named = getattr(stock, "__module__", "").startswith(_LIBRARIES)
+        if fast := _NAMED.get(stock.__qualname__) if named else _FAST.get(stock):
             methods[name] = _either(fast, stock)
     return (
         type(kind.__name__, (kind,), methods | {"__module__": kind.__module__}) if methods else kind
@@ -272,6 +274,9 @@ def convert(layer: nn.Module, dtype: mx.Dtype) -> None:
         layer.__class__ = kind
         layer.__dict__["_dtype"] = FLOATS[dtype]
         _make_contiguous(layer)
+        if hasattr(layer, "apply_rotary") and layer.style in rope.STYLES:
+            # As on Metal, the model then gives each layer positions, and not cosines and sines.
+            layer.fused_apply, layer.__dict__["_compiled_apply"] = True, {}
     if any(part in type(layer).__name__.lower() for part in ("norm", "router")):
         # Their few weights are widened once, instead of at each call.
         for name, value in list(layer.items()):

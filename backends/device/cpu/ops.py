@@ -31,6 +31,7 @@ class CpuOps(Ops):
     lazy = False
     fuses = False
     compiles = False
+    replays = True
     prefill_chunk = 256
     shared_chunk = 64
 

@@ -83,6 +83,13 @@ class Integers(Opaque):
         view = np.zeros(shape, np.int32)
         super().__init__(view, view.ctypes.data)
 
+    def __getitem__(self, index: Any) -> "Integers":
+        if index != (slice(None), None):
+            self._refuse()
+        column = Integers()
+        column.host, column.pointer = self.host[index], self.pointer
+        return column
+
 
 class Arena:
     """Memory for activations, which all of a model's recordings share."""

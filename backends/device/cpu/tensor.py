@@ -262,6 +262,11 @@ def dense(x: Held) -> Any:
     return x if x.host.flags.c_contiguous else _copied(x)
 
 
+def by_head(x: Held) -> Held:
+    """[batch, heads, length, dim] with each head's vector dense."""
+    return x if x.host.strides[3] == 4 else dense(x)
+
+
 def rows(x: Held) -> tuple[Held, int]:
     """The same values as evenly spaced dense rows, with their stride."""
     view = x.host
