@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 uv sync --compile-bytecode --inexact --group test --group bench
-uv run --no-sync pytest -q
+uv run --no-sync pytest -q -n auto --maxprocesses 4 --dist loadfile
 cd node-client
 npm ci --no-audit --no-fund
 npm run check

@@ -34,7 +34,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, nargs: str | None = "?"
     add("--backend", choices=["auto", "lm", "vlm", "optiq"], default="auto")
     add("--text-only", dest="backend", action="store_const", const="lm", help="--backend lm")
     add("--trust-remote-code", action="store_true", help="run code from the model's repository")
-    add("--stock-ops", action="store_true", help="on a Linux CPU, use MLX's own slow operations")
+    add("--stock-ops", action="store_true", help="use only MLX's own operations: no kernels")
     add("--drafter", metavar="MODEL", help="a smaller model that proposes tokens")
     add("--draft-block-size", type=positive, metavar="N", help="tokens per draft (default: adapts)")
     add = parser.add_argument_group("sharding").add_mutually_exclusive_group().add_argument
@@ -43,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, nargs: str | None = "?"
     add = parser.add_argument_group("memory and caches (sizes as in 512M or 2GiB)").add_argument
     add("--memory", type=size, metavar="SIZE", help="for weights, running requests and caches")
     add("--kv-bits", type=int, choices=[8, 4], help="quantise keys and values")
-    add("--cache-memory", type=size, metavar="SIZE", help="default: a quarter of what is free")
+    add("--cache-memory", type=size, metavar="SIZE", help="default: what running requests leave")
     add(
         "--cache-dir",
         type=lambda text: Path(text).expanduser(),

@@ -45,6 +45,19 @@ test("structured output is a valid object", async () => {
   expect(["Oslo", "Lima"]).toContain(result.output.city);
 });
 
+test("a tool's input streams in pieces that join to the call", async () => {
+  const tools = { weather: tool({ inputSchema: City }) };
+  const result = streamText({ ...settings(120), prompt: "Cold?", tools, toolChoice: "required" });
+  const parts = (await collect(result.fullStream)).filter(({ type }) => type.startsWith("tool-"));
+  const [call] = await result.toolCalls;
+  const id = call?.toolCallId;
+  expect(parts[0]).toMatchObject({ type: "tool-input-start", id, toolName: "weather" });
+  expect(parts.slice(-2).map(({ type }) => type)).toEqual(["tool-input-end", "tool-call"]);
+  const pieces = parts.flatMap((part) => (part.type === "tool-input-delta" ? [part.delta] : []));
+  expect(pieces.length).toBeGreaterThan(1);
+  expect(JSON.parse(pieces.join(""))).toEqual(call?.input);
+});
+
 test.each([generateText, streamText])("a tool loop runs to its answer: %o", async (call) => {
   const asked: string[] = [];
   const execute = ({ city }: z.infer<typeof City>) => {
