@@ -27,6 +27,8 @@ from mlx_driver.backends.prefix_cache.prefix import Identity
 from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.hub.checkpoint import Checkpoint
+from mlx_driver.utils.hub.config import null_numbers
+from mlx_driver.utils.hub.model_files import failing_as
 from mlx_driver.utils.settings import Settings
 
 if TYPE_CHECKING:
@@ -67,7 +69,8 @@ def build_engine(
         if group:
             runner = lead(group, backend, ops, checkpoint, settings, memory)
         else:
-            runner = Runner(backend, ops, settings.kv_bits)
+            with failing_as(f"cannot run {checkpoint.folder}{null_numbers(checkpoint.config)}"):
+                runner = Runner(backend, ops, settings.kv_bits)
         warm_up(runner, (backend.name, checkpoint.config, settings.dtype), memory.free, report)
         share = 1 - drafting.reserve(runner)
         tree = PrefixTree(runner.pool, enabled=settings.cache_memory != 0)

@@ -74,6 +74,13 @@ def test_a_file_that_holds_something_else_is_left_alone(batch, tmp_path, content
     assert (tmp_path / "out.jsonl").read_text() == content
 
 
+@pytest.mark.parametrize("document", [["Why?", "How?"], {"prompt": "a", "stop": ["b"]}])
+def test_a_json_document_is_refused_whole(batch, tmp_path, document):
+    done = batch("-", stdin=json.dumps(document, indent=2))
+    assert (done.returncode, "is not JSON Lines" in done.stderr) == (2, True)
+    assert not (tmp_path / "out.jsonl").exists()
+
+
 def test_lines_that_a_crash_interrupts_are_run_again(tiny, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     slow = json.dumps({"prompt": "slow", "options": {"max_tokens": 3000, "speculate": False}})

@@ -279,6 +279,13 @@ def test_a_bad_value_in_a_config_names_its_key(model, file, changes, key):
     assert f"/{file}.json: {key or next(iter(changes))} " in refusal(model)
 
 
+def test_a_null_that_the_architecture_cannot_run_with_is_named(model):
+    edit_json(model / "config.json", rope_theta=None)
+    with Host(model) as host:
+        answer = host.ask("ready")
+    assert (answer.code, "has null for rope_theta" in answer.error) == ("load_failed", True)
+
+
 def test_odd_values_that_real_configs_hold_are_accepted(model):
     odd = {"time_step_limit": [0, INFINITY], "id2label": {"0": "1"}, "transformers_version": "5.0"}
     edit_json(model / "config.json", **odd, rope_scaling=None, sliding_window_pattern="LLLG")

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from mlx_driver.utils.hub.model_files import load_error, read_config
+from mlx_driver.utils.hub.model_files import load_error, read_config, some
 
 CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -107,6 +107,12 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     # A model that nests its settings may leave the outer ones null.
     _check(path, {k: v for k, v in config.items() if v is not None or not nested}, _MODEL)
     return config
+
+
+def null_numbers(config: dict[str, Any]) -> str:
+    """A hint for a model that fails: some architectures take null for a number, and some do not."""
+    nulls = [at for at, key, x in _leaves(config, "", "") if x is None and _QUANTITY.fullmatch(key)]
+    return f", whose config.json has null for {some(nulls)}" if nulls else ""
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:

@@ -53,6 +53,13 @@ def _lines(file: TextIO, job: bytes) -> Iterator[Line]:
             yield Line(number, digest, text)
 
 
+def _check_form(file: TextIO, name: str) -> None:
+    """Each text inside a JSON document would be taken for a question of its own."""
+    first = next((line.text for line in _lines(file, b"")), "")
+    if first == "{" or first.startswith("["):
+        raise DriverError(f"{name} is not JSON Lines: put each request on one line, in no list")
+
+
 def _bar() -> progress.Progress:
     return progress.Progress(
         progress.BarColumn(),
@@ -71,6 +78,7 @@ def _batch(args: argparse.Namespace, held: ExitStack) -> int:
         defaults["response_format"] = {"type": "json_schema", "schema": args.schema}
     job = json.dumps([defaults, *(getattr(args, name) for name in _IDENTITY)]).encode()
     source = held.enter_context(_open(args.source))
+    _check_form(source, args.source)
     total, lines = sum(1 for _ in _lines(source, job)), _lines(source, job)
     journal = held.enter_context(closing(Journal(args.target.expanduser())))
     again = journal.resume(lines)
