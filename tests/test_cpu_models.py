@@ -274,7 +274,7 @@ def test_branches_of_one_prefix_get_the_bits_that_each_gets_alone(name, kind):
 def test_branches_read_each_segment_of_their_prefix_once():
     def tasks(tables):
         spans = [attending.Span(0, 0, 1, 0, 1030, np.array(table, np.int32)) for table in tables]
-        return attending.Schedule(spans, key_heads=1, heads=4, dim=64).tasks
+        return attending.Schedule(spans, key_heads=1, heads=4, dim=64).tasks.attending
 
     assert tasks([[*range(32), 40 + i] for i in range(8)]) == 4 + 8
     assert tasks([range(40 * i, 40 * i + 33) for i in range(8)]) == 5 * 8

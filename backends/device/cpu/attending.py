@@ -5,7 +5,6 @@ segments of keys instead, which spreads it over the threads. Sequences that have
 in a segment share that task, so branches of one prefix read it once.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -32,6 +31,36 @@ class Span(NamedTuple):
     places: Indices | None = None
 
 
+class Tasks(NamedTuple):
+    """All that commands take from a schedule. It seldom changes between decode steps."""
+
+    items: int  # These three are addresses.
+    tokens: int
+    split: int
+    attending: int
+    merges: int
+    key_heads: int
+    repeats: int
+    segments: int
+
+    def commands(
+        self, form: Heads, q: Sequence[int], stored: Sequence[int], y: int, sinks: int, scale: float
+    ) -> bytes:
+        """Into [tokens, heads, dim] at `y`. `sinks` is an address, or 0.
+
+        `q` is an address and the bytes between heads and between tokens. `stored` has, for keys and
+        then for values, where they, their scales and their biases are, and those strides in rows.
+        """
+        out, heads = (y, sinks, pool.workspace()), (self.key_heads, self.repeats)
+        arguments = *q, *stored, *out, scale, *heads, self.items, self.tokens
+        commands = attention.attend((form,), self.attending, *arguments)
+        if self.merges:
+            arguments = *out, self.key_heads * self.repeats, self.split, self.tokens
+            cost = self.segments * form.dim
+            commands += pool.by_rows(attention.combine, (form.dim,), cost, *arguments)(self.merges)
+        return commands
+
+
 class Schedule:
     """The tables for sequences whose tokens follow one another. It must outlive its commands."""
 
@@ -44,7 +73,7 @@ class Schedule:
         window: int | None = None,
         causal: bool = True,
     ) -> None:
-        self._heads = key_heads, repeats = key_heads, heads // key_heads
+        repeats = heads // key_heads
         room = pool.WORKSPACE // (heads * attention.record_size(dim))  # For partial results.
         self._tokens: list[tuple[int, ...]] = []
         groups: dict[Hashable, tuple[Span, int, int, list[int]]] = {}
@@ -84,26 +113,11 @@ class Schedule:
                 items.append((*span[:2], *span[3:5], *bounds, listed, top, rows))
             listed += 8 * len(tokens)
         self._tables = [np.array(table, np.int64) for table in (items + items[-1:], self._tokens)]
-        self._addresses = [address(x) for x in (*self._tables, self._lists)]
-        self.tasks, self._merges = len(items) * key_heads, len(split) * heads
-        self._segments = max(token[4] - token[3] for token in self._tokens)
-
-    def commands(
-        self, form: Heads, q: Sequence[int], stored: Sequence[int], y: int, sinks: int, scale: float
-    ) -> bytes:
-        """Into [tokens, heads, dim] at `y`. `sinks` is an address, or 0.
-
-        `q` is an address and the bytes between heads and between tokens. `stored` has, for keys and
-        then for values, where they, their scales and their biases are, and those strides in rows.
-        """
-        (items, tokens, split), out = self._addresses, (y, sinks, pool.workspace())
-        arguments = *q, *stored, *out, scale, *self._heads, items, tokens
-        commands = attention.attend((form,), self.tasks, *arguments)
-        if self._merges:
-            heads, cost = math.prod(self._heads), self._segments * form.dim
-            merging = pool.by_rows(attention.combine, (form.dim,), cost, *out, heads, split, tokens)
-            commands += merging(self._merges)
-        return commands
+        self.tasks = Tasks(
+            *(address(x) for x in (*self._tables, self._lists)),
+            *(len(items) * key_heads, len(split) * heads, key_heads, repeats),
+            max(token[4] - token[3] for token in self._tokens),
+        )
 
 
 def _content(span: Span, low: int) -> Hashable:

@@ -131,7 +131,7 @@ def scaled_dot_product_attention(
     )
     form = attention.Heads(plain, plain, key_dim, dim, False)
     stored = k.pointer, 0, 0, *k_strides, v.pointer, 0, 0, *v_strides
-    pool.run(schedule.commands(form, (q.pointer, *q_strides), stored, y.pointer, 0, scale))
+    pool.run(schedule.tasks.commands(form, (q.pointer, *q_strides), stored, y.pointer, 0, scale))
     return y.transpose(0, 2, 1, 3)
 
 

@@ -73,7 +73,7 @@ def _attend(
     stored = k.pointer, 0, 0, 1, key_heads, v.pointer, 0, 0, 1, key_heads
     operands = form, (q.pointer, 4 * dim, 4 * dim * heads), stored, y.pointer, 0, scale
     shape = 4 * dim * key_heads, key_heads, heads, dim, window, causal
-    launch_on(texts, lambda own: own.schedule(*shape).commands(*operands))
+    launch_on(texts, lambda own: own.schedule(*shape).tasks.commands(*operands))
     return y
 
 

@@ -7,7 +7,7 @@ So the pool is one mapping that grows without being copied, and its pages can be
 import contextlib
 import mmap
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +15,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlx_driver.backends.device.cpu.attending import Schedule, Span
+from mlx_driver.backends.device.cpu.attending import Schedule, Span, Tasks
 from mlx_driver.backends.device.cpu.functions import by_token
 from mlx_driver.backends.device.cpu.kernels import attention, kv_write, pool
 from mlx_driver.backends.device.cpu.kernels.formats import Format
@@ -25,6 +25,8 @@ from mlx_driver.backends.device.host import ITEM_SIZES, HostArray
 from mlx_driver.backends.device.layout import BLOCK, Indices, Layout, group_size
 from mlx_driver.backends.device.storage import Access, Row, Storage
 from mlx_driver.backends.device.transfer import to_device, to_host
+
+KEPT_COMMANDS = 8  # For each layer. A step's tables mostly lie where a recent step's did.
 
 
 def _pieces(places: Indices, offset: int, count: int) -> Iterator[tuple[Indices, slice, slice]]:
@@ -145,20 +147,21 @@ class CpuAccess(Access):
             entry += len(row.places)
         return spans
 
-    def schedule(self, *shape: Any) -> Schedule:
+    def schedule(self, shape: tuple[int, int, int, int | None]) -> Schedule:
         """Layers with the same heads and window share one."""
         if shape not in self._schedules:
             self._schedules[shape] = Schedule(self.spans, *shape)
         return self._schedules[shape]
 
     @cached_property
-    def slots(self) -> NDArray[np.int64]:
-        """Each new token's slot: its block times BLOCK, plus its place there."""
+    def target(self) -> tuple[int, int, int, int]:
+        """The count of new tokens, the addresses of their slots and the pool, and its stride."""
         parts = [
             [row.slot(row.start)] if row.query_length == 1 else row.slots(row.start)
             for row in self.rows
         ]
-        return np.concatenate(parts, dtype=np.int64)
+        self._slots = slots = np.concatenate(parts, dtype=np.int64)
+        return len(slots), address(slots), self.storage.address, self.storage.block_bytes
 
     def _stored(self, layer: int) -> list[int]:
         """Where keys, their scales and biases, and values' lie within a block."""
@@ -188,12 +191,12 @@ class CpuAccess(Access):
         variant, cost = (*_formats(layout), *layout.dims), layout.heads * sum(layout.dims)
         sources = k_at, k_head, k_token, v_at, v_head, v_token
 
-        def plan(access: CpuAccess) -> bytes:
-            storage, slots = access.storage, access.slots
-            places = address(slots), storage.address, storage.block_bytes, *stored, layout.heads
-            return pool.by_rows(kv_write.write, variant, cost, *sources, *places)(len(slots))
+        @lru_cache(KEPT_COMMANDS)
+        def commands(tokens: int, *target: int) -> bytes:
+            places = *target, *stored, layout.heads
+            return pool.by_rows(kv_write.write, variant, cost, *sources, *places)(tokens)
 
-        launch_on(self, plan)
+        launch_on(self, lambda access: commands(*access.target))
 
     def attend(
         self, layer: int, queries: mx.array, scale: float, window: int | None, sinks: Any
@@ -214,11 +217,13 @@ class CpuAccess(Access):
         form = attention.Heads(keys, values, key_dim, dim, True, rounded)
         places = *stored[:3], BLOCK, 1, *stored[3:], BLOCK, 1
 
-        def plan(access: CpuAccess) -> bytes:
-            schedule = access.schedule(layout.heads, heads, dim, window)
-            return schedule.commands(form, (q_at, head, token), places, y_at, sunk_at, scale)
+        shape = layout.heads, heads, dim, window
 
-        launch_on(self, plan)
+        @lru_cache(KEPT_COMMANDS)
+        def commands(tasks: Tasks) -> bytes:
+            return tasks.commands(form, (q_at, head, token), places, y_at, sunk_at, scale)
+
+        launch_on(self, lambda access: commands(access.schedule(shape).tasks))
         result: mx.array = y.transpose(0, 2, 1, 3)
         return result
 
