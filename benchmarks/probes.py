@@ -13,7 +13,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from benchmarks import models, overhead
+from benchmarks import models, overhead, tool_calls
 from benchmarks.peers.base import Failure, Setup, Unavailable
 from benchmarks.peers.driver import Pipe
 from benchmarks.peers.libraries import CLIENT, tsx
@@ -106,6 +106,11 @@ PROBES = {
     "precision-4-bit": Probe(f"4 bits: {_DIVERGENCE}", precision, "4-bit"),
     "steps": Probe(f"16 bits: {_STEPS}", steps),
     "steps-4-bit": Probe(f"4 bits: {_STEPS}", steps, "4-bit"),
+    "tool-calls": Probe(
+        "the medium model: 30 calls under `auto`, and the same text written with no constraint",
+        tool_calls.constrained_calls,
+        "medium",
+    ),
     "client": Probe(
         "the Node client's own benchmark on a tiny model, paired rounds on 9 pairs of drivers",
         client,

@@ -46,7 +46,7 @@ PARTS = {
     "headline": "bandwidth 16-bit 4-bit agent agent-4-bit",
     "features": "start-up long-prefix batch shared-prefix rewrite extract prose beams steps "
     "steps-4-bit memory",
-    "sizes": "medium medium-4-bit agent-medium large large-4-bit tool-loop",
+    "sizes": "medium medium-4-bit agent-medium large large-4-bit tool-loop tool-calls",
     "shapes": "experts experts-mxfp4 hybrid",
     "accuracy": "precision precision-4-bit",
     "stock": "agent-small agent-stock start-up-small prefill decode decode-4-bit beams-small "

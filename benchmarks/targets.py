@@ -118,6 +118,10 @@ TARGETS = [
     *_beside_llama("large model, 4 bits", "large-4-bit", 2, 1.6),
     Target("tool loop, decode", 1.6, "tool-loop", "decode", _LLAMA, device="cpu"),
     Target("speculation, tool loop", 0.97, "tool-loop", "decode", _OFF),
+    *(
+        Target(f"constrained calls, {metric}", 1, "tool-calls", metric, "free")
+        for metric in ("speculating", "token by token")
+    ),
     *_beside_llama("mixture of experts", "experts", 1, 1),
     *_beside_llama("mixture of experts, mxfp4", "experts-mxfp4", 1, 1),
     *_beside_llama("hybrid", "hybrid", 1, 1),
