@@ -113,11 +113,10 @@ class Schedule:
                 items.append((*span[:2], *span[3:5], *bounds, listed, top, rows))
             listed += 8 * len(tokens)
         self._tables = [np.array(table, np.int64) for table in (items + items[-1:], self._tokens)]
-        self.tasks = Tasks(
-            *(address(x) for x in (*self._tables, self._lists)),
-            *(len(items) * key_heads, len(split) * heads, key_heads, repeats),
-            max(token[4] - token[3] for token in self._tokens),
-        )
+        of_items, of_tokens, of_lists = map(address, (*self._tables, self._lists))
+        counts = len(items) * key_heads, len(split) * heads, key_heads, repeats
+        segments = max(token[4] - token[3] for token in self._tokens)
+        self.tasks = Tasks(of_items, of_tokens, of_lists, *counts, segments)
 
 
 def _content(span: Span, low: int) -> Hashable:
