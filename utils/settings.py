@@ -29,3 +29,7 @@ class Settings:
     cache_disk: int = 10 << 30
     shards: int | None = None
     hostfile: Path | None = None
+
+    @property
+    def sharded(self) -> bool:
+        return (self.shards or 1) > 1 or self.hostfile is not None

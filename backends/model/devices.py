@@ -17,8 +17,7 @@ def choose_ops(model: nn.Module, settings: Settings) -> Ops:
         patches.for_recorded_states()
     if mx.default_device() == mx.gpu:
         # A trial's outcome may differ between ranks, which must all run the same passes.
-        sharded = (settings.shards or 1) > 1 or settings.hostfile is not None
-        ops = GpuOps(native_dialect(), kernels=not (settings.stock_ops or sharded))
+        ops = GpuOps(native_dialect(), kernels=not (settings.stock_ops or settings.sharded))
         if ops.dialect.name == "cuda":
             patches.for_cuda(ops)
         return ops

@@ -159,7 +159,7 @@ def _check_support(checkpoint: Checkpoint, settings: Settings, classifies: bool)
     labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
     if classifies and labels != 1:
         raise load_error(f"{settings.model} has {labels} labels, and a reranker has one score")
-    if settings.drafter or settings.adapter or settings.hostfile or (settings.shards or 1) > 1:
+    if settings.drafter or settings.adapter or settings.sharded:
         raise load_error("an encoder takes no --drafter, --adapter, --shards or --hostfile")
     if not find_spec("mlx_vlm"):
         raise load_error(

@@ -21,7 +21,7 @@ def is_assistant(drafter: Checkpoint) -> bool:
 
 def ships_head(checkpoint: Checkpoint, settings: Settings) -> bool:
     """Whether the checkpoint holds the weights of an MTP head that could be used."""
-    if (settings.shards or 1) > 1 or settings.hostfile or not find_spec("mlx_vlm"):
+    if settings.sharded or not find_spec("mlx_vlm"):
         return False
     return any(map(_HEAD_TENSOR.search, tensor_shapes(checkpoint.weight_files)))
 
@@ -34,7 +34,7 @@ def uses_vlm(checkpoint: Checkpoint, settings: Settings, drafter: Checkpoint | N
             raise load_error(f"--drafter {settings.drafter} needs --backend vlm or auto")
         return False
     wanted = settings.backend == "vlm" or checkpoint.is_vision or assisted
-    if wanted and ((settings.shards or 1) > 1 or settings.hostfile):
+    if wanted and settings.sharded:
         raise load_error("models on mlx-vlm cannot be sharded: pass --text-only to use mlx-lm")
     if wanted and not all(map(find_spec, _EXTRA)):
         raise load_error(
