@@ -7,7 +7,7 @@ from mlx_driver.backends.build_drafting import Drafting
 from mlx_driver.backends.device.memory import Memory
 from mlx_driver.backends.distributed.leader import lead
 from mlx_driver.backends.distributed.process_group import ProcessGroup
-from mlx_driver.backends.engine.budget import Budget
+from mlx_driver.backends.engine.budget import cache_and_budget
 from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.engine.loop import Engine
 from mlx_driver.backends.engine.reuse import Reuse
@@ -24,7 +24,6 @@ from mlx_driver.backends.model.vision.memo import Memos
 from mlx_driver.backends.prefix_cache.disk import DiskTier
 from mlx_driver.backends.prefix_cache.fingerprint import fingerprint
 from mlx_driver.backends.prefix_cache.prefix import Identity
-from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.config import null_numbers
@@ -73,9 +72,7 @@ def build_engine(
                 runner = Runner(backend, ops, settings.kv_bits)
         warm_up(runner, (backend.name, checkpoint.config, settings.dtype), memory.free, report)
         share = 1 - drafting.reserve(runner)
-        tree = PrefixTree(runner.pool, enabled=settings.cache_memory != 0)
-        limit = settings.cache_memory and int(settings.cache_memory * share)
-        budget = Budget(runner, tree, memory, int(memory.free * share), limit)
+        tree, budget = cache_and_budget(runner, memory, share, settings.cache_memory)
         if placer and vision:
             from mlx_driver.backends.model.vision.trial import Trial
 

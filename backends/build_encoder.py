@@ -1,7 +1,7 @@
 """Loads an encoder's weights and puts the engine together around them."""
 
 from mlx_driver.backends.device.memory import Memory
-from mlx_driver.backends.engine.budget import Budget
+from mlx_driver.backends.engine.budget import cache_and_budget
 from mlx_driver.backends.engine.inbox import Inbox
 from mlx_driver.backends.engine.loop import Engine
 from mlx_driver.backends.engine.reuse import Reuse
@@ -13,7 +13,6 @@ from mlx_driver.backends.model.encoder.loading import load_encoder
 from mlx_driver.backends.model.encoder.runner import EncoderRunner
 from mlx_driver.backends.model.loading import select_device
 from mlx_driver.backends.prefix_cache.prefix import Identity
-from mlx_driver.backends.prefix_cache.tree import PrefixTree
 from mlx_driver.backends.prefix_cache.writer import Writer
 from mlx_driver.utils.hub.checkpoint import Checkpoint
 from mlx_driver.utils.hub.model_files import failing_as, load_error
@@ -39,7 +38,6 @@ def build_encoder(
         (width,) = runner.encode([0, 0], [0, 2], [2], [0])[0].shape
     if recipe.kind == "reranker" and width != 1:
         raise load_error(f"{settings.model} gives {width} numbers, and a reranker has one score")
-    tree = PrefixTree(runner.pool, enabled=False)
-    budget = Budget(runner, tree, memory, memory.free, 0)
+    tree, budget = cache_and_budget(runner, memory, share=1, cache_limit=0)
     reuse = Reuse(runner, tree, budget, None, Identity(str, True), inbox)
     return Engine(runner, reuse, Drafts(runner, []), budget, memory, inbox, writer)

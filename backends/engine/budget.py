@@ -173,3 +173,12 @@ class Budget:
         self.trim()
         self._pool.shrink()
         self._memory.release()
+
+
+def cache_and_budget(
+    owner: Owner, memory: Memory, share: float, cache_limit: int | None
+) -> tuple[PrefixTree, Budget]:
+    """For a model that has this `share` of the memory for state, and of `cache_limit`."""
+    tree = PrefixTree(owner.pool, enabled=cache_limit != 0)
+    free, limit = int(memory.free * share), cache_limit and int(cache_limit * share)
+    return tree, Budget(owner, tree, memory, free, limit)

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 
 from mlx_driver.backends.device.memory import Memory
-from mlx_driver.backends.engine.budget import Budget, Owner
+from mlx_driver.backends.engine.budget import Owner, cache_and_budget
 from mlx_driver.backends.kv.state import State
 from mlx_driver.backends.prefix_cache.prefix import Keys
-from mlx_driver.backends.prefix_cache.tree import PrefixTree
 
 TYPICAL_LENGTH = 4096
 
@@ -23,9 +22,7 @@ def share_of(drafter: Owner, target: Owner) -> float:
 class Store:
     def __init__(self, owner: Owner, memory: Memory, share: float, cache_limit: int | None) -> None:
         self._pool = owner.pool
-        self.tree = PrefixTree(owner.pool, enabled=cache_limit != 0)
-        free, limit = int(memory.free * share), cache_limit and int(cache_limit * share)
-        self.budget = Budget(owner, self.tree, memory, free, limit)
+        self.tree, self.budget = cache_and_budget(owner, memory, share, cache_limit)
 
     @property
     def nbytes(self) -> int:
