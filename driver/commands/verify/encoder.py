@@ -5,9 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from mlx_driver.commands.verify.outcome import Failure, Skip, require
+from mlx_driver.commands.verify.outcome import Skip, require, require_refusal
 from mlx_driver.commands.verify.subject import Subject
-from mlx_driver.utils.errors import Code, DriverError
 
 Rows = list[list[float]]
 # How far a row may move, as a share of its length. Some GPUs multiply float32 with 10 bits.
@@ -55,16 +54,8 @@ class Encoder:
         require(worst <= self._margin, f"a result moved by {worst:.2%} of its size")
         return f"{len(actual)} results equal to within {worst:.1e}"
 
-    def _refused(self, code: Code, what: str, ask: Callable[[], object]) -> str:
-        try:
-            ask()
-        except DriverError as error:
-            require(error.code == code, f"{what} gave {error.code}, not {code}: {error}")
-            return str(error)
-        raise Failure(f"{what} was accepted")
-
     def methods(self) -> str:
-        self._refused("unsupported", "generate", lambda: self._subject.driver.model.complete("a"))
+        require_refusal("unsupported", "generate", lambda: self._subject.driver.model.complete("a"))
         return f"has {'embed' if self._embeds else 'rerank'}, and refuses generate"
 
     def text_stays_text(self) -> str:
@@ -86,7 +77,7 @@ class Encoder:
     def overflow(self) -> str:
         length = self._subject.length
         texts = ["a", "a b " * length]
-        said = self._refused("context_overflow", "a long text", lambda: self._rows(texts, False))
+        said = require_refusal("context_overflow", "a long text", lambda: self._rows(texts, False))
         require("[1]" in said, f"the error does not name the text: {said}")
         return f"refuses a text of more than {length} tokens, and names it"
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mlx_driver.utils.errors import DriverError
+from mlx_driver.utils.errors import Code, DriverError
 
 
 class Failure(Exception):
@@ -25,6 +25,16 @@ class Outcome(Struct):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Failure(otherwise)
+
+
+def require_refusal(code: Code, what: str, ask: Callable[[], object]) -> str:
+    """Returns the error's message."""
+    try:
+        ask()
+    except DriverError as error:
+        require(error.code == code, f"{what} gave {error.code}, not {code}: {error}")
+        return str(error)
+    raise Failure(f"{what} was accepted")
 
 
 def attempt(name: str, check: Callable[[], str]) -> Outcome:

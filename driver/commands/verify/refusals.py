@@ -1,21 +1,16 @@
 """Checks that bad requests are refused, and good ones kept to their budget."""
 
-from mlx_driver.commands.verify.outcome import Failure, require
+from mlx_driver.commands.verify.outcome import require, require_refusal
 from mlx_driver.commands.verify.replies import Request
 from mlx_driver.commands.verify.subject import Subject
-from mlx_driver.utils.errors import Code, DriverError
+from mlx_driver.utils.errors import Code
 
 _HELLO = "Hello there."
 _BUDGET = 5
 
 
 def _refused(subject: Subject, what: str, request: Request, code: Code = "invalid_request") -> None:
-    try:
-        subject.driver.reply(request)
-    except DriverError as error:
-        require(error.code == code, f"{what} gave {error.code}, not {code}: {error}")
-    else:
-        raise Failure(f"{what} was accepted")
+    require_refusal(code, what, lambda: subject.driver.reply(request))
     subject.driver.reply(subject.request(_HELLO, max_tokens=1))  # The next request must work.
 
 
