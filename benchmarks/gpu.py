@@ -3,10 +3,9 @@
 import random
 from dataclasses import dataclass
 from statistics import median
-from time import perf_counter
 
 from benchmarks.peers.base import Ask, Peer
-from benchmarks.rates import decoding, prefilling
+from benchmarks.rates import decoding, prefilling, throughput
 from benchmarks.results import Reading, Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
@@ -60,19 +59,12 @@ def speculating(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
     return {"sampled": decoding(peer.one(Words(texts, ruler).ask(512, REPLY, TEMPERATURE)))}
 
 
-def _together(peer: Peer, asks: list[Ask]) -> Reading:
-    start = perf_counter()
-    answers = peer.ask(asks)
-    rate = sum(answer.generated for answer in answers) / (perf_counter() - start)
-    return reading(rate, "tok/s", *answers)
-
-
 def streams(peer: Peer, texts: Texts, ruler: Ruler, *, reply: int = REPLY) -> Readings:
     words, readings = Words(texts, ruler), {}
     for count in (8, 32):
         for _ in range(2):  # The second is of a process that has met this size of batch.
             asks = [words.ask(8, reply) for _ in range(count)]
-            readings[f"{count} streams"] = _together(peer, asks)
+            readings[f"{count} streams"] = throughput(peer, asks)
     return readings
 
 
@@ -81,7 +73,7 @@ def branches(peer: Peer, texts: Texts, ruler: Ruler, *, prefix: int = 8000) -> R
     idle = peer.peak_memory()
     peer.one(Ask([shared, message("user", "Go.")], 1))
     asks = [Ask([shared, message("user", question)], 64) for question in texts.questions[:8]]
-    readings = {"8 branches": _together(peer, asks)}
+    readings = {"8 branches": throughput(peer, asks)}
     if idle and (peak := peer.peak_memory()):
         readings["memory beyond the weights"] = reading((peak - idle) / 1e6, "MB")
     return readings

@@ -11,12 +11,12 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 
 from benchmarks import models
 from benchmarks.peers import clients
 from benchmarks.peers.base import Ask, Peer, Setup
 from benchmarks.peers.driver import Pipe
+from benchmarks.rates import throughput
 from benchmarks.results import Readings, reading
 from benchmarks.texts import Texts, message
 
@@ -26,11 +26,6 @@ WAYS: dict[str, type[Peer]] = {
     "python-async": clients.Tasks,
     "serve": clients.Serve,
 }
-
-
-def _rate(peer: Peer, asks: list[Ask]) -> float:
-    start = perf_counter()
-    return sum(answer.generated for answer in peer.ask(asks)) / (perf_counter() - start)
 
 
 def _shares(
@@ -50,7 +45,7 @@ def _shares(
                 asks = [Ask([message("user", x)], length) for x in texts.questions[:streams]]
                 for number in range(-1, rounds):  # The first round fills the caches.
                     order = shuffler.sample([*peers], len(peers))
-                    rates = {name: _rate(peers[name], asks) for name in order}
+                    rates = {name: throughput(peers[name], asks).value for name in order}
                     for name in order if number >= 0 else ():
                         shares[name, streams].append(rates[name] / rates["driver"])
     return {

@@ -1,6 +1,8 @@
 """Tokens a second, from a peer's answers."""
 
-from benchmarks.peers.base import Answer, Failure
+from time import perf_counter
+
+from benchmarks.peers.base import Answer, Ask, Failure, Peer
 from benchmarks.results import Reading, reading
 
 
@@ -14,3 +16,11 @@ def decoding(*answers: Answer) -> Reading:
 
 def prefilling(answer: Answer) -> Reading:
     return reading((answer.prompt_tokens - answer.cached_tokens) / answer.first, "tok/s", answer)
+
+
+def throughput(peer: Peer, asks: list[Ask]) -> Reading:
+    """Of requests that are sent at once."""
+    start = perf_counter()
+    answers = peer.ask(asks)
+    rate = sum(answer.generated for answer in answers) / (perf_counter() - start)
+    return reading(rate, "tok/s", *answers)

@@ -14,7 +14,7 @@ from typing import Literal
 
 from benchmarks import agent, gpu, retrieval, tool_loop
 from benchmarks.peers.base import Ask, Peer
-from benchmarks.rates import decoding, prefilling
+from benchmarks.rates import decoding, prefilling, throughput
 from benchmarks.results import Readings, reading
 from benchmarks.texts import Ruler, Texts, message
 
@@ -116,10 +116,7 @@ def long_prefix(peer: Peer, texts: Texts, ruler: Ruler) -> Readings:
 
 def concurrent(peer: Peer, texts: Texts, ruler: Ruler, *, prefix: int, tokens: int) -> Readings:
     asks = [_briefed(texts, ruler, prefix, question, tokens) for question in texts.questions]
-    start = perf_counter()
-    answers = peer.ask(asks)
-    rate = sum(answer.generated for answer in answers) / (perf_counter() - start)
-    return {"throughput": reading(rate, "tok/s", *answers)}
+    return {"throughput": throughput(peer, asks)}
 
 
 def _in_turn(peer: Peer, asks: list[Ask]) -> Readings:
