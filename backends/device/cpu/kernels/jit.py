@@ -16,7 +16,7 @@ import xxhash
 from mlx_driver.backends.device.cpu.kernels.ir import Code, Target
 from mlx_driver.utils.user_cache import remembered
 
-HEADER = 24  # A command starts with its kernel's address, its own size and its task count.
+HEADER = struct.Struct("qqq")  # Of a command: its kernel's address, its size and its task count.
 _KINDS = {"p": "ptr", "i": "i64", "f": "double"}
 _lock = threading.Lock()
 
@@ -94,7 +94,9 @@ class Kernel:
 
     def __init__(self, write: Callable[..., None], signature: str) -> None:
         self._write, self._signature = write, signature
-        self._layout = struct.Struct("qqq" + signature.translate(str.maketrans("pif", "qqd")))
+        self._layout = struct.Struct(
+            HEADER.format + signature.translate(str.maketrans("pif", "qqd"))
+        )
         self._addresses: dict[tuple[Any, ...], int] = {}
 
     def code(self, to: Target, variant: tuple[Any, ...]) -> Code:

@@ -10,7 +10,6 @@ import functools
 import math
 import mmap
 import os
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +26,6 @@ SHARE = 128
 # It stays awake through the engine's work between two decode steps.
 SPIN, SLEEP = 20_000, 2_000_000
 WORKSPACE = 16 << 20
-_HEADER = struct.Struct("qqq")
 
 Commands = Callable[[int], bytes]  # Those that do so many of an operation's first rows.
 
@@ -58,7 +56,7 @@ def _change(how: str, at: Value, by: Value | int) -> Value:
 
 
 def _execute(c: Code, command: Value, task: Value) -> None:
-    c.do(f"call void {command.load('ptr').name}({command + HEADER}, {task})")
+    c.do(f"call void {command.load('ptr').name}({command + HEADER.size}, {task})")
 
 
 def _now(c: Code) -> Value:
@@ -162,8 +160,8 @@ def together(commands: list[bytes]) -> bytes:
     """Commands that do not depend on each other as one, so that threads wait only once."""
     if len(commands) == 1:
         return commands[0]
-    tasks, body = sum(_HEADER.unpack_from(each)[2] for each in commands), b"".join(commands)
-    return _HEADER.pack(_any_of.address(), HEADER + len(body), tasks) + body
+    tasks, body = sum(HEADER.unpack_from(each)[2] for each in commands), b"".join(commands)
+    return HEADER.pack(_any_of.address(), HEADER.size + len(body), tasks) + body
 
 
 def _permanent(size: int) -> int:
